@@ -1,0 +1,66 @@
+"""What a version's translations are written with."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Callable, Hashable
+from types import CodeType
+from typing import Any, TypeAlias
+
+from emberjit.bytecode.program import Fixed, Handler, Instruction
+
+JUMPS = frozenset({"JUMP", "BRANCH", "BRANCH_IS"})
+
+Translation: TypeAlias = Callable[["Assembler", dis.Instruction], None]
+
+
+class Translations(dict[str, Translation]):
+    """CPython's instruction names, each with what it becomes."""
+
+    def of(self, *names: str) -> Callable[[Translation], Translation]:
+        def register(translation: Translation) -> Translation:
+            self.update(dict.fromkeys(names, translation))
+            return translation
+
+        return register
+
+
+class Assembler:
+    """Collects instructions. Jumps name labels; each of CPython's offsets is one."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+        self.line = code.co_firstlineno
+        self.handler: tuple[Hashable, int | None, bool] | None = None
+        self.keywords: tuple[str, ...] = ()
+        self._labels: dict[Hashable, int] = {}
+        self._emitted: list[tuple[str, tuple[Any, ...], int, Any]] = []
+
+    def place(self, label: Hashable) -> None:
+        self._labels[label] = len(self._emitted)
+
+    def emit(self, name: str, *arguments: Any) -> None:
+        self._emitted.append((name, arguments, self.line, self.handler))
+
+    def apply(self, function: Callable[..., Any], *operands: int | Fixed, drop: int) -> None:
+        self.emit("APPLY", function, operands, drop)
+
+    def consume(self, function: Callable[..., Any], count: int) -> None:
+        """Replace the top `count` values by the result of calling `function` on them."""
+        self.apply(function, *range(count, 0, -1), drop=count)
+
+    def perform(self, function: Callable[..., Any], *operands: int | Fixed, drop: int) -> None:
+        self.apply(function, *operands, drop=drop)
+        self.emit("POP")
+
+    def finish(self) -> list[Instruction]:
+        labels = self._labels
+        return [
+            Instruction(
+                name,
+                (labels[arguments[0]], *arguments[1:]) if name in JUMPS else arguments,
+                line,
+                handler and Handler(labels[handler[0]], handler[1], handler[2]),
+            )
+            for name, arguments, line, handler in self._emitted
+        ]

@@ -1,0 +1,78 @@
+"""The instruction set.
+
+The stack has CPython's depth between CPython's instructions, so its exception tables apply. An
+empty stack entry stands for CPython's NULL, and for an unbound variable.
+
+    CONSTANT value, EMPTY, GLOBALS         push
+    LOAD i, STORE i, DELETE i, TAKE i      variables; TAKE pushes one, bound or not, and clears it
+    MAKE_CELL i, LOAD_CELL i, STORE_CELL i, DELETE_CELL i
+    LOAD_GLOBAL name
+    POP, COPY n, SWAP n
+    SPREAD n                               replace a tuple by its items, the first on top
+    JUMP target
+    BRANCH target, when                    pop a bool
+    BRANCH_IS target, when, constant       pop a value and compare it by identity
+    APPLY function, operands, drop         call a fixed function; pop `drop`; push the result
+    CALL count, keywords                   below the arguments: a callable, and self or empty
+    CALL_UNPACKED                          a callable and an empty entry, a tuple, a dict
+    CALLEE n                               copy the callable from the pair at depths n and n + 1
+    RETURN, YIELD, RAISE, RERAISE, HANDLED, PUSH_HANDLED, POP_HANDLED, SET_HANDLED
+
+An instruction makes at most one call, as its last act. That is what lets a recording stop
+between any two of them. The rest of Python is `APPLY` of built-ins and of `intrinsics`.
+"""
+
+from __future__ import annotations
+
+import inspect
+from types import CodeType
+from typing import Any, NamedTuple
+
+RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class UnknownBytecodeError(Exception):
+    """A code object has an instruction that no function of this CPython version should have."""
+
+
+class Fixed(NamedTuple):
+    """A constant operand of `APPLY`. Other operands are places on the stack, 1 for the top."""
+
+    value: Any
+
+
+class Handler(NamedTuple):
+    """Where an exception goes. The stack is cut to `depth`, or kept if that is None."""
+
+    target: int
+    depth: int | None
+    pushes_position: bool
+
+
+class Instruction(NamedTuple):
+    name: str
+    arguments: tuple[Any, ...]
+    line: int
+    handler: Handler | None
+
+
+class Program:
+    """A decoded function body. It does not keep its code object alive."""
+
+    def __init__(self, code: CodeType, instructions: list[Instruction]) -> None:
+        self.instructions = instructions
+        self.name = code.co_name
+        self.qualname = code.co_qualname
+        self.file = code.co_filename
+        self.flags = code.co_flags
+        self.resumable = bool(code.co_flags & RESUMABLE)
+        self.positional = code.co_argcount
+        self.positional_only = code.co_posonlyargcount
+        self.keyword_only = code.co_kwonlyargcount
+        cells = tuple(name for name in code.co_cellvars if name not in code.co_varnames)
+        self.variables = code.co_varnames + cells + code.co_freevars
+        self.free = len(code.co_freevars)
+        self.cells = frozenset(code.co_cellvars + code.co_freevars)
+
+    def __repr__(self) -> str:
+        return f"<program {self.qualname}>"

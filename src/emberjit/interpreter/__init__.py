@@ -1,0 +1,1 @@
+"""Runs decoded programs, on real values or on whatever a subclass takes for values."""

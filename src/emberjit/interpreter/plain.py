@@ -1,0 +1,215 @@
+"""Finishes frames on real values, with every callee run natively.
+
+It takes over when a recording is given up in mid-call, and it runs the generators that escape from
+a segment after they have started.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Generator, Mapping, Sequence
+from functools import partial
+from types import CellType, FunctionType
+from typing import Any
+
+from emberjit.bytecode import Program
+from emberjit.bytecode.primitives import reraise
+from emberjit.interpreter import stubs
+from emberjit.interpreter.frames import EMPTY, Frame, Status, is_hidden
+from emberjit.interpreter.instructions import INSTRUCTIONS
+from emberjit.interpreter.machine import Machine, Raised
+
+FRAME_READERS = (sys._getframe, eval, exec, dir, breakpoint)
+_FRAME_READERS = frozenset(map(id, FRAME_READERS))
+
+
+class _Escaped(Raised):
+    """An exception out of native code, which has set its context."""
+
+
+class PlainMachine(Machine[Any]):
+    def __init__(self, frames: list[Frame[Any]]) -> None:
+        super().__init__(frames)
+        self._stubs: dict[tuple[Program, int, int], stubs.Stub] = {}
+
+    def run(self, error: BaseException | None = None) -> Any:
+        """Run to the end, starting with `error` if one is given."""
+        if error is not None:
+            self.unwind(error, again=False, linked=True)
+            del error
+        frames = self.frames
+        while frames:
+            try:
+                frame = frames[-1]
+                name, arguments, _, _ = frame.program.instructions[frame.position]
+                frame.position += 1
+                INSTRUCTIONS[name](self, frame, *arguments)
+                continue
+            except Raised as raised:
+                pending = raised.value, raised.again, isinstance(raised, _Escaped)
+            except KeyboardInterrupt as interrupt:
+                pending = interrupt, False, True
+            self.unwind(pending[0], again=pending[1], linked=pending[2])
+            del pending
+        if self.error is not EMPTY:
+            reraise(vars(self).pop("error"))
+        return self.result
+
+    def constant(self, value: object) -> Any:
+        return value
+
+    def call(self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        frame = self.frames[-1]
+        if not args and not keywords:
+            if function is super:
+                args = self.super_arguments(frame)
+            elif function is locals or function is vars:
+                return self.variables(frame)
+        shown = [frame for frame in reversed(self.frames) if not frame.hidden]
+        variables = list(map(self.variables, shown)) if id(function) in _FRAME_READERS else None
+        handled = self.handled(by_caller=False)
+        try:
+            return stubs.through(
+                list(map(self._stub, shown)),
+                partial(_call, function, args, keywords)
+                if not callable(function)
+                else partial(function, *args, **keywords),
+                None if handled is EMPTY else handled,
+                variables,
+            )()
+        except BaseException as error:
+            raise _Escaped(stubs.below_stubs(error, len(shown))) from None
+
+    def call_unpacked(self, function: Any, args: Any, keywords: Any) -> Any:
+        return self.call(function, args, keywords)
+
+    def _stub(self, frame: Frame[Any]) -> stubs.Stub:
+        key = frame.program, frame.position, id(frame.globals)
+        if key not in self._stubs:
+            self._stubs[key] = stubs.stub_for(frame)
+        return self._stubs[key]
+
+    def truth(self, value: Any) -> bool:
+        return value is True
+
+    def is_object(self, value: Any, constant: object) -> bool:
+        return value is constant
+
+    def is_exception(self, value: Any, cls: type[BaseException]) -> bool:
+        return issubclass(type(value), cls)
+
+    def items(self, value: Any) -> Sequence[Any]:
+        return tuple(value)
+
+    def load_global(self, frame: Frame[Any], name: str) -> Any:
+        for namespace in (frame.globals, frame.builtins):
+            try:
+                return namespace[name]
+            except KeyError:
+                pass
+        return EMPTY
+
+    def new_cell(self, content: Any) -> Any:
+        return CellType() if content is EMPTY else CellType(content)
+
+    def read_cell(self, cell: Any) -> Any:
+        try:
+            return cell.cell_contents
+        except ValueError:
+            return EMPTY
+
+    def write_cell(self, cell: Any, content: Any) -> None:
+        if content is EMPTY:
+            del cell.cell_contents
+        else:
+            cell.cell_contents = content
+
+    def new_exception(self, cls: type[BaseException], *args: Any, **fields: Any) -> Any:
+        error = cls(*args)
+        for name, value in fields.items():
+            setattr(error, name, value)
+        return error
+
+    def callers_exception(self) -> Any:
+        error = sys.exception()
+        while isinstance(error, Raised):
+            error = error.__context__
+        return EMPTY if error is None else error
+
+    def link_context(self, error: Any, context: Any) -> None:
+        link_context(error, context)
+
+    def extend_traceback(self, error: Any, frame: Frame[Any]) -> None:
+        entry = stubs.traceback_entry(self._stub(frame), error.__traceback__)
+        BaseException.with_traceback(error, entry)
+
+
+def _call(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """For what `partial` refuses, so that the error is the call's own."""
+    return function(*args, **keywords)
+
+
+def link_context(error: BaseException, context: BaseException) -> None:
+    """Set `__context__` as `raise` does, breaking the cycle that it would close."""
+    if error is context:
+        return
+    link, seen = context, set()
+    while link.__context__ is not None and id(link) not in seen:
+        seen.add(id(link))
+        if link.__context__ is error:
+            object.__setattr__(link, "__context__", None)
+            break
+        link = link.__context__
+    object.__setattr__(error, "__context__", context)
+
+
+def real_generator(frame: Frame[Any]) -> Any:
+    """A real generator or coroutine that goes on from where a frame stopped."""
+    driver = _drive(frame)
+    real: Any = _await(driver) if frame.program.flags & inspect.CO_COROUTINE else driver
+    real.__name__, real.__qualname__ = frame.program.name, frame.program.qualname
+    real.send(None)
+    if frame.status is Status.FINISHED:
+        real.close()
+    return real
+
+
+def _drive(frame: Frame[Any]) -> Generator[Any, Any, Any]:
+    item = None
+    while True:
+        sent = error = EMPTY
+        try:
+            sent = yield item
+        except BaseException as thrown:
+            if frame.status is Status.FINISHED:
+                raise
+            error = stubs.below_stubs(thrown, 0)
+        machine, refused = PlainMachine([]), None
+        try:
+            machine.resume(frame, sent, error=error)
+        except Raised as raised:
+            refused = raised.value
+        if refused is not None:
+            machine.unwind(refused, again=True)
+        try:
+            item = machine.run()
+        except StopIteration as stop:
+            return stop.value
+
+
+class _Awaitable:
+    def __init__(self, driver: Generator[Any, Any, Any]) -> None:
+        self.driver = driver
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        return self.driver
+
+
+async def _await(driver: Generator[Any, Any, Any]) -> Any:
+    return await _Awaitable(driver)
+
+
+def is_stand_in(function: object) -> bool:
+    """Whether a function is one of ours that stands in for C code."""
+    return type(function) is FunctionType and is_hidden(function.__globals__)
