@@ -171,7 +171,7 @@ class Register:
         return self.named(self.function.emit(select))
 
     def at_most(self, limit: Register | float) -> Register:
-        """A NaN in this register stays. With the operands in this order x86 needs one instruction."""
+        """A NaN in this register stays. In this order of operands, x86 needs one instruction."""
         return self.replace(self.like(limit).compare("olt", self), limit)
 
     def at_least(self, limit: Register | float) -> Register:
