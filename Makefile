@@ -1,0 +1,49 @@
+# Each target sets up what it needs, in a virtual environment of its own.
+#
+#   make test ARGS="-k guards"        ARGS goes to pytest, or to the target's runner
+#   make bench COMPILERS=emberjit:jit leaves out torch.compile, which needs a C++ compiler
+#   make test TORCH=torch==2.14.1     chooses the torch of an environment that is being set up
+
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+COMPILERS ?= emberjit:jit inductor
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: test demo lint conformance bench setup
+
+test: setup
+	$(BIN)/python -m pytest $(ARGS)
+
+demo: setup
+	$(BIN)/python -m emberjit.demo
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The runner's own status also counts cases that are right but run as plain Python.
+conformance: setup
+	$(BIN)/python tests/conformance/run.py emberjit $(ARGS) \
+		| awk '{ print; fflush() } END { exit $$0 !~ /of [1-9][0-9]* ok, .*, 0 wrong$$/ }'
+
+bench: $(VENV)/bench.stamp
+	$(BIN)/python benchmarks/run.py $(COMPILERS) $(ARGS)
+
+setup: $(VENV)/dev.stamp
+
+# torch goes first, since the project's own requirement would take the newest build.
+$(VENV)/dev.stamp: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) $(TORCH)
+	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+$(VENV)/bench.stamp: $(VENV)/dev.stamp
+	$(INSTALL) --editable '.[bench]'
+	touch $@
