@@ -1,0 +1,352 @@
+"""From a call that has just run to what holds for it on every run.
+
+There are three ways to know a result's metadata. A declared rule computes it. Without one, it is
+the recorded metadata, provided that nothing it can depend on varies. Otherwise it is observed
+after each call. Whichever is used, the real result has the last word.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from types import MethodDescriptorType
+from typing import Any
+
+import torch
+
+from emberjit.ir.assumptions import Assumptions
+from emberjit.ir.nodes import Step
+from emberjit.ir.sizes import Size, hint
+from emberjit.ir.tensors import Call, Tensor
+from emberjit.ir.terms import Lowering, Term
+from emberjit.ir.torch_private import share_storage
+from emberjit.ops import layouts
+from emberjit.ops.declarations import OPERATIONS, Formula, New, Store, Use, View, require
+from emberjit.ops.effects import is_strided
+from emberjit.ops.natives import Native, Reading, native_of, reading
+from emberjit.ops.observed import Observer
+from emberjit.ops.operands import Operands
+from emberjit.ops.pointwise import undeclared_pointwise
+from emberjit.ops.values import LOWERED_DTYPES, Unsupported
+
+_ONLY_VIEWS = Lowering(())
+
+
+def describe(
+    call: Call,
+    args: Sequence[Any],
+    keywords: Mapping[str, Any],
+    result: Any,
+    assumptions: Assumptions,
+) -> list[Step] | None:
+    """Fill in a call's results, whether it can fail, and its lowering.
+
+    `args`, `keywords` and `result` are the real ones. Returns the steps to run right after the
+    call, or None if a segment cannot hold it after all.
+    """
+    native = native_of(call.function)
+    call.unpacks = isinstance(result, tuple | list)
+    reals = list(result) if call.unpacks else [] if result is None else [result]
+    if native is None or not all(map(_is_representable, reals)):
+        return None
+    start = len(assumptions.conditions)
+    operands = Operands(call, args, keywords, assumptions)
+    steps = None
+    if all(_is_unchanged(node, operands.tensors[node]) for node in call.writes):
+        singles = any(real.numel() == 1 for real in operands.tensors.values())
+        description = _Description(call, native, operands, reals, assumptions)
+        steps = description.complete(reading(native, args, keywords, singles))
+    if steps is None:
+        del assumptions.conditions[start:]
+    return steps
+
+
+def _is_representable(real: object) -> bool:
+    return real is None or (isinstance(real, torch.Tensor) and is_strided(real))
+
+
+def _is_unchanged(node: Tensor, real: torch.Tensor) -> bool:
+    return node.requires_grad == real.requires_grad and _matches(node.sizes, node.strides, real)
+
+
+def _matches(sizes: Sequence[Size], strides: Sequence[Size], real: torch.Tensor) -> bool:
+    shape = real.shape
+    if tuple(map(hint, sizes)) != shape:
+        return False
+    rows = zip(shape, strides, real.stride())
+    return 0 in shape or all(size == 1 or hint(ours) == theirs for size, ours, theirs in rows)
+
+
+class _Description:
+    def __init__(
+        self,
+        call: Call,
+        native: Native,
+        operands: Operands,
+        reals: list[torch.Tensor | None],
+        assume: Assumptions,
+    ) -> None:
+        self.call = call
+        self.native = native
+        self.operands = operands
+        self.tensors = operands.tensors
+        self.reals = reals
+        self.assume = assume
+        self.varies = operands.symbolic or bool(operands.numbers)
+        self.observer = Observer(call.location)
+
+    def complete(self, reads: Reading) -> list[Step] | None:
+        call, conditions = self.call, self.assume.conditions
+        if self.native.seeded and not call.random:
+            for number in self.operands.numbers:
+                if number.hint == 0:  # this may be the dropout rate that keeps it from drawing
+                    self.assume.fix(number)
+        settled = reads is not Reading.METADATA and not self.varies
+        if settled and reads is Reading.NOTHING and self._is_plain_view():
+            self._take_results(observe=False)
+            call.fallible = False
+            call.lowering = _ONLY_VIEWS if self._can_lower() else None
+            return []
+        start = len(conditions)
+        try:
+            self._follow_rule(reads)
+        except Unsupported:
+            del conditions[start:]
+            self.observer.steps.clear()
+            call.fallible, call.lowering = True, None
+            if not self._take_results(observe=not settled):
+                return None
+        return self.observer.steps
+
+    def _is_plain_view(self) -> bool:
+        """Whether the call only makes views of its one tensor, which then needs no rule."""
+        if len(self.tensors) != 1 or not self.reals or self.call.writes or self.call.random:
+            return False
+        (source,) = self.tensors.values()
+        return all(
+            real is not None and real.dtype is source.dtype and share_storage(real, source)
+            for real in self.reals
+        )
+
+    def _take_results(self, observe: bool) -> bool:
+        """Make the results from the real ones; false if their aliasing cannot be relied on."""
+        if observe and self.operands.keywords.get("out") is not None:
+            return False  # on another call it may be resized
+        known = dict(self.tensors)
+        results: list[Tensor | None] = []
+        for real in self.reals:
+            if real is None:
+                results.append(None)
+                continue
+            node = next((node for node, other in known.items() if other is real), None)
+            if node is None:
+                node = self._take_result(real, known, observe)
+            elif observe and node not in self.call.writes:
+                return False  # on another call it may return a copy
+            if node is None:
+                return False
+            known[node] = real
+            results.append(node)
+        self.call.results = tuple(results)
+        return True
+
+    def _take_result(
+        self, real: torch.Tensor, known: dict[Tensor, torch.Tensor], observe: bool
+    ) -> Tensor | None:
+        sources = [node for node, other in known.items() if share_storage(real, other)]
+        if not sources:
+            node = _node(real, tuple(real.shape), real.stride())
+            if observe:
+                self.observer.observe(node, real, None, list(known), None)
+            return node
+        source = sources[0]
+        if any(other.memory is not source.memory for other in sources):
+            return None  # two inputs overlap on this call, and it may view either
+        width, source_width = real.element_size(), source.dtype.itemsize
+        distance = real.storage_offset() * width - known[source].storage_offset() * source_width
+        offset = (source.offset * source_width + distance) // width
+        node = _node(real, tuple(real.shape), real.stride(), source, offset)
+        if observe:
+            if width != source_width:
+                return None
+            self.observer.observe(node, real, source, (), None)
+            self.observer.observe_offset(node, source, distance // width)
+        return node
+
+    def _follow_rule(self, reads: Reading) -> None:
+        call, operands = self.call, self.operands
+        operation = OPERATIONS.get(self.native.family)
+        if operation is None and self.native.pointwise and self.varies:
+            operation = undeclared_pointwise
+        if operation is None or not operands.regular or reads is Reading.NUMBERS:
+            raise Unsupported
+        require(reads is Reading.NOTHING or self.native.name in _READ_THEIR_DATA)
+        first = self.reals[0] if self.reals else None
+        copies = first is not None and not any(
+            share_storage(first, real) for real in self.tensors.values()
+        )
+        use = Use(self.assume, first, copies, type(call.function) is MethodDescriptorType)
+        answer = operation.apply(use, operands.args, operands.keywords)
+
+        assigned: list[tuple[Tensor, Formula | None]] = []
+        if type(answer) is Store:
+            assigned.append((answer.target.tensor(), answer.formula))
+        else:
+            outcomes = answer if type(answer) is list else [answer]
+            require(len(outcomes) == len(self.reals))
+            results = []
+            for outcome, real in zip(outcomes, self.reals):
+                if real is None:
+                    raise Unsupported
+                if type(outcome) is View:
+                    results.append(self._view(outcome, real))
+                else:
+                    results.append(self._new(use, outcome, real))
+                    assigned.append(_assignment(results[-1], outcome))
+            call.results = tuple(results)
+        if self.varies and assigned:
+            for tensor in self.tensors:
+                layouts.pin_layout(self.assume, tensor)
+
+        targets = [target for target, _ in assigned]
+        if call.writes and not (operation.elementwise and self._writes_cleanly(targets)):
+            call.fallible = True
+            return
+        call.fallible = use.fallible or (bool(call.writes) and self._tracks_gradient())
+        if self._can_lower():
+            call.lowering = self._lower(assigned)
+
+    def _view(self, view: View, real: torch.Tensor) -> Tensor:
+        source = view.source
+        base = self.tensors[source]
+        require(real.dtype is base.dtype and _matches(view.sizes, view.strides, real))
+        if real is base:
+            return source
+        require(share_storage(real, base))
+        distance = real.storage_offset() - base.storage_offset()
+        if not self.varies:
+            return _node(real, view.sizes, real.stride(), source, source.offset + distance)
+        require(hint(view.shift) == distance or real.numel() == 0)
+        sizes = tuple(map(self.assume.extent, view.sizes))
+        return _node(real, sizes, view.strides, source, source.offset + view.shift)
+
+    def _new(self, use: Use, new: New, real: torch.Tensor) -> Tensor:
+        require(len(new.sizes) == real.dim())
+        for node in self.call.writes:
+            if self.tensors[node] is real:
+                for size, own in zip(new.sizes, node.sizes):
+                    if size is None:
+                        raise Unsupported
+                    use.same(size, own)
+                return node
+        require(not any(share_storage(real, other) for other in self.tensors.values()))
+        known = [None if size is None else use.size(size) for size in new.sizes]
+        require(all(size is None or hint(size) == n for size, n in zip(known, real.shape)))
+        sizes = tuple([size for size in known if size is not None])
+        node = _node(real, tuple(real.shape), real.stride())
+        if len(sizes) < len(known):
+            use.fallible = True
+            self.observer.observe(node, real, None, (), known)
+        elif self.varies:
+            strides = layouts.dense_strides(sizes, real.stride())
+            if strides is None:
+                raise Unsupported
+            node.sizes, node.strides = sizes, strides
+        return node
+
+    def _writes_cleanly(self, targets: Sequence[Tensor]) -> bool:
+        """Whether eager neither refuses the writes, nor reads what it has already written."""
+        for target in targets:
+            if 0 in target.sizes:
+                continue
+            if layouts.overlaps_itself(self.assume, target):
+                return False
+            # Assigning to a part of a tensor does not read the rest of it.
+            is_store = (
+                self.native.name == "setitem" and self.operands.args[2] is not self.call.writes[0]
+            )
+            for tensor in self.tensors:
+                if tensor.memory is not target.memory or (is_store and tensor in self.call.writes):
+                    continue
+                if tensor.dtype is not target.dtype or not (
+                    layouts.coincide(tensor, target)
+                    or layouts.are_apart(self.assume, tensor, target)
+                ):
+                    return False
+        return True
+
+    def _tracks_gradient(self) -> bool:
+        involved = [result for result in self.call.results if result is not None]
+        return self.call.modes.grad and any(t.requires_grad for t in (*involved, *self.call.writes))
+
+    def _can_lower(self) -> bool:
+        call = self.call
+        results = [result for result in call.results if result is not None]
+        if call.random or self.operands.keywords.get("pin_memory"):
+            return False
+        if not all(t.plain and t.dtype in LOWERED_DTYPES for t in (*self.tensors, *results)):
+            return False
+        if self.native.autocasts and any(row[:2] == ("cpu", True) for row in call.modes.autocast):
+            return False
+        if not call.writes and all(result in self.tensors for result in results):
+            return True
+        if self._tracks_gradient():
+            return False
+        # A kernel's result requires no gradient, and a view inherits that flag from its root.
+        return all(
+            result in self.tensors
+            or result.requires_grad
+            == (result.memory.root is not result and result.memory.root.requires_grad)
+            for result in results
+        )
+
+    def _lower(self, assigned: Sequence[tuple[Tensor, Formula | None]]) -> Lowering | None:
+        assignments: list[tuple[Tensor, Term]] = []
+        start = len(self.assume.conditions)
+        try:
+            for target, formula in assigned:
+                if formula is None or 0 in target.sizes:
+                    raise Unsupported
+                value = formula()
+                if self.call.writes:
+                    value = value.to(target.dtype)
+                require(value.dtype is target.dtype)
+                assignments.append((target, value.expand(target.sizes).term))
+        except Unsupported:
+            del self.assume.conditions[start:]
+            return None
+        return Lowering(tuple(assignments))
+
+
+# The operations whose rules know which of their sizes the data decide.
+_READ_THEIR_DATA = ("getitem", "setitem", "nonzero", "argwhere", "masked_select")
+
+
+def _assignment(result: Tensor, new: New) -> tuple[Tensor, Formula | None]:
+    if new.filled_as is None:
+        return result, new.formula
+    dense = layouts.contiguous_strides(result.sizes)
+    if not layouts.coincide(result, View(result, result.sizes, dense).tensor()):
+        return result, None
+    view = View(result, new.filled_as, layouts.contiguous_strides(new.filled_as))
+    return view.tensor(), new.formula
+
+
+def _node(
+    real: torch.Tensor,
+    sizes: tuple[Size, ...],
+    strides: tuple[Size, ...],
+    source: Tensor | None = None,
+    offset: Size = 0,
+) -> Tensor:
+    # A view with another dtype is not plain: kernels know a memory by its root's elements.
+    plain = real.is_cpu and not (real.is_conj() or real.is_neg())
+    return Tensor(
+        real.dtype,
+        real.device,
+        sizes,
+        strides,
+        memory=None if source is None else source.memory,
+        offset=offset,
+        requires_grad=real.requires_grad,
+        plain=plain and (source is None or source.memory.root.dtype is real.dtype),
+    )

@@ -1,0 +1,226 @@
+"""Matrix products, attention, convolution and pooling. They stay torch's calls, except `dot`."""
+
+from __future__ import annotations
+
+import torch
+
+from emberjit.ir.nodes import Operand
+from emberjit.ir.sizes import Size
+from emberjit.ir.tensors import Tensor
+from emberjit.ops.declarations import New, Use, operation, require
+from emberjit.ops.layouts import numel
+from emberjit.ops.values import Sizes, Value, read
+
+
+def _product_sizes(use: Use, left: Sizes, right: Sizes) -> Sizes:
+    use.same(left[-1], right[-2] if len(right) > 1 else right[0])
+    columns = right[-1:] if len(right) > 1 else ()
+    return (*use.broadcast(left[:-2], right[:-2]), *left[-2:-1], *columns)
+
+
+@operation("matmul", "linalg_matmul", "mm", "bmm", "mv", "dot")
+def matmul(use: Use, x: Tensor, other: Tensor) -> New:
+    def dot() -> Value:
+        require(len(x.sizes) == len(other.sizes) == 1 and x.sizes != (0,))
+        require(x.dtype is not torch.bool)
+        return (read(x).widen() * read(other).widen()).reduce("add", (0,)).arrange(()).to(x.dtype)
+
+    return New(_product_sizes(use, x.sizes, other.sizes), dot)
+
+
+@operation("addmm", "baddbmm", "addmv")
+def add_product(
+    use: Use, x: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Operand = 1, alpha: Operand = 1
+) -> New:
+    use.scalar(beta, x.dtype)
+    use.scalar(alpha, x.dtype)
+    sizes = _product_sizes(use, mat1.sizes, mat2.sizes)
+    use.expands(x.sizes, sizes)
+    return New(sizes)
+
+
+@operation("linear")
+def linear(use: Use, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> New:
+    sizes = _product_sizes(use, x.sizes, weight.sizes[::-1])
+    if bias is not None:
+        use.expands(bias.sizes, sizes)
+    return New(sizes)
+
+
+@operation("outer", "ger")
+def outer(use: Use, x: Tensor, vec2: Tensor) -> New:
+    def formula() -> Value:
+        dtype = use.result.dtype
+        require(x.dtype is vec2.dtype and dtype is not torch.bool)
+        return (read(x).widen().arrange((0, None)) * read(vec2).widen()).to(dtype)
+
+    return New((*x.sizes, *vec2.sizes), formula)
+
+
+@operation("einsum")
+def einsum(use: Use, equation: str, tensors: Operand, *, path: Operand = None) -> New:
+    require(isinstance(tensors, tuple | list) and "->" in equation and "." not in equation)
+    inputs, output = equation.replace(" ", "").split("->")
+    sizes: dict[str, Size] = {}
+    for letters, tensor in zip(inputs.split(","), tensors):
+        require(len(set(letters)) == len(letters))
+        for letter, size in zip(letters, tensor.sizes):
+            (sizes[letter],) = use.broadcast((sizes.get(letter, 1),), (size,))
+    # With more operands, torch orders the products by their sizes, and that decides the layout.
+    require(len(tensors) == 2)
+    return New(tuple([sizes[letter] for letter in output]))
+
+
+@operation("scaled_dot_product_attention")
+def attention(
+    use: Use,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: Operand = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: Operand = None,
+    enable_gqa: bool = False,
+) -> New:
+    use.constant(dropout_p)
+    use.same(query.sizes[-1], key.sizes[-1])
+    length = use.same(key.sizes[-2], value.sizes[-2])
+    # This picks the kernel, and the kernels lay out their results differently.
+    use.assume.equal(query.sizes[-1], value.sizes[-1])
+    batches = [tensor.sizes[:-2] for tensor in (query, key, value)]
+    if enable_gqa:
+        require(all(batches))
+        heads = [use.constant(batch[-1]) for batch in batches]
+        batches = [(*batch[:-1], heads[0]) for batch in batches]
+    batch = use.broadcast(*batches)
+    if attn_mask is not None:
+        use.expands(attn_mask.sizes, (*batch, query.sizes[-2], length))
+    use.fallible = not query.plain  # elsewhere, the choice of a kernel depends on much more
+    return New((*batch, query.sizes[-2], value.sizes[-1]))
+
+
+def _windows(
+    use: Use, size: Size, kernel: Size, stride: int, padding: int, dilation: int, ceil: bool = False
+) -> Size:
+    """How many windows fit along an axis."""
+    room = size + 2 * padding - dilation * (kernel - 1) - 1
+    use.at_most(0, room)
+    if not ceil:
+        return room // stride + 1
+    count = (room + (stride - 1)) // stride + 1
+    # The last window must start inside the input or its left padding.
+    return count if use.assume.less((count - 1) * stride, size + padding) else count - 1
+
+
+def _channels(use: Use, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[int, Sizes]:
+    """Fix the weight's sizes, and give the number of spatial axes and the batch sizes."""
+    for size in (*weight.sizes, *(() if bias is None else bias.sizes)):
+        use.constant(size)
+    count = len(weight.sizes) - 2
+    use.constant(x.sizes[-count - 1])
+    # Only in two dimensions do the kernels, which are picked by size, agree on the result's layout.
+    require(count == 2 or use.result.is_contiguous())
+    return count, x.sizes[: -count - 1]
+
+
+@operation("conv1d", "conv2d", "conv3d")
+def convolution(
+    use: Use,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Operand = 1,
+    padding: Operand = 0,
+    dilation: Operand = 1,
+    groups: Operand = 1,
+) -> New:
+    count, batch = _channels(use, x, weight, bias)
+    use.constant(groups)
+    strides, dilations = use.constants(stride, count), use.constants(dilation, count)
+    if padding == "same":
+        return New((*batch, weight.sizes[0], *x.sizes[-count:]))
+    paddings = use.constants(0 if padding == "valid" else padding, count)
+    rows = zip(x.sizes[-count:], weight.sizes[2:], strides, paddings, dilations)
+    return New((*batch, weight.sizes[0], *(_windows(use, *row) for row in rows)))
+
+
+@operation("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def transposed_convolution(
+    use: Use,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Operand = 1,
+    padding: Operand = 0,
+    output_padding: Operand = 0,
+    groups: Operand = 1,
+    dilation: Operand = 1,
+) -> New:
+    count, batch = _channels(use, x, weight, bias)
+    use.fallible = True
+    options = (use.constants(o, count) for o in (stride, padding, output_padding, dilation))
+    spatial = [
+        (size - 1) * step - 2 * margin + spacing * (kernel - 1) + extra + 1
+        for size, kernel, step, margin, extra, spacing in zip(
+            x.sizes[-count:], weight.sizes[2:], *options
+        )
+    ]
+    return New((*batch, weight.sizes[1] * use.constant(groups), *spatial))
+
+
+def _declare_pooling(count: int) -> None:
+    @operation(f"max_pool{count}d")
+    def max_pool(
+        use: Use,
+        x: Tensor,
+        kernel_size: Operand,
+        stride: Operand = None,
+        padding: Operand = 0,
+        dilation: Operand = 1,
+        ceil_mode: bool = False,
+    ) -> New:
+        step = kernel_size if stride in (None, (), []) else stride
+        options = (use.constants(o, count) for o in (kernel_size, step, padding, dilation))
+        spatial = [
+            _windows(use, size, kernel, hop, margin, spacing, ceil_mode)
+            for size, kernel, hop, margin, spacing in zip(x.sizes[-count:], *options)
+        ]
+        return New((*x.sizes[:-count], *spatial))
+
+    @operation(f"max_pool{count}d_with_indices")
+    def max_pool_with_indices(use: Use, /, *args: Operand, **keywords: Operand) -> list[New]:
+        return [max_pool.single(use, *args, **keywords)] * 2
+
+    @operation(f"avg_pool{count}d")
+    def average_pool(
+        use: Use,
+        x: Tensor,
+        kernel_size: Operand,
+        stride: Operand = None,
+        padding: Operand = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: Operand = None,
+    ) -> New:
+        use.constant(divisor_override)
+        use.fallible = count == 3  # it also wants the input to be as large as the kernel
+        return max_pool.single(use, x, kernel_size, stride, padding, 1, ceil_mode)
+
+    @operation(f"adaptive_avg_pool{count}d")
+    def adaptive_average_pool(use: Use, x: Tensor, output_size: Operand) -> New:
+        spatial = use.sizes((output_size,))
+        spatial = spatial * count if len(spatial) == 1 else spatial
+        axes = range(len(x.sizes) - count, len(x.sizes))
+
+        def mean() -> Value:
+            require(all(size == 1 for size in spatial) and 0 not in x.sizes)
+            total = read(x).widen().reduce("add", axes)
+            return (total / numel(x.sizes[-count:])).to(x.dtype)
+
+        return New((*x.sizes[:-count], *spatial), mean)
+
+
+for _count in 1, 2, 3:
+    _declare_pooling(_count)
