@@ -1,21 +1,191 @@
-"""The compiler's entry."""
+"""The compiler's entry, and its last stage: kernels and kept calls as one list of host steps.
+
+selection   which calls to lower
+dataflow    their terms as values, and memories as versions
+storage     which values get a place
+looping     a task for each of those, by `evaluation`; `tuning` rewrites some for speed
+schedule    tasks in batches between the kept steps; `fusion` groups them
+assembly    each group as a kernel
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from collections import Counter
+from dataclasses import dataclass, field
 
-from emberjit.ir.nodes import Node, Step
-from emberjit.ir.tensors import Call
+from emberjit.compiler import storage
+from emberjit.compiler.arena import LARGEST, Arena
+from emberjit.compiler.assembly import Pointer, assemble
+from emberjit.compiler.backend import Backend
+from emberjit.compiler.dataflow import Dataflow, Kept, trace
+from emberjit.compiler.fusion import Group
+from emberjit.compiler.looping import make_tasks
+from emberjit.compiler.schedule import Batch, schedule
+from emberjit.compiler.selection import select
+from emberjit.compiler.tasks import Buffer
+from emberjit.compiler.tuning import tune
+from emberjit.ir.loops import Address, Kernel, Launch
+from emberjit.ir.nodes import Location, Node, Step
+from emberjit.ir.sizes import Size
+from emberjit.ir.tensors import Call, Tensor
+from emberjit.ir.torch_private import increment_versions
+
+_NAMED_CALLS = 5
+
+
+@dataclass
+class PlannedKernel:
+    """One of a plan's distinct kernels. `str` gives its loops."""
+
+    name: str
+    loops: Kernel
+    locations: list[Location] = field(default_factory=list)
+    launches: int = 0
+
+    def __str__(self) -> str:
+        return str(self.loops)
 
 
 @dataclass
 class Plan:
-    """The steps that replace a graph. `str(kernel)` is a kernel's loop IR."""
-
     steps: list[Step | Call]
-    kernels: list[Any]
+    kernels: list[PlannedKernel]
 
 
-def plan(graph: list[Step | Call], outputs: set[Node], backend: Any) -> Plan:
-    return Plan(list(graph), [])
+def plan(graph: list[Step | Call], outputs: set[Node], backend: Backend) -> Plan:
+    """Steps that define the outputs and change the inputs as the graph does."""
+    flow = trace(graph, outputs, select(graph, backend.accepts))
+    storage.decide(flow)
+    tasks = [tuned for task in make_tasks(flow) for tuned in tune(task)]
+    return _Planner(flow, schedule(flow, tasks, outputs), outputs, backend).finish()
+
+
+class _Planner:
+    def __init__(
+        self, flow: Dataflow, order: list[Kept | Batch], outputs: set[Node], backend: Backend
+    ) -> None:
+        self.flow, self.order, self.outputs, self.backend = flow, order, outputs, backend
+        self.steps: list[Step | Call] = []
+        self.kernels: dict[Kernel, PlannedKernel] = {}
+        self.allocated: dict[Buffer, Tensor] = {}
+        self.arena = Arena()
+        self.lease: Step | None = None
+
+        groups = [group for entry in order if isinstance(entry, Batch) for group in entry.groups]
+        for group in groups:
+            group.buffers = {
+                one.buffer
+                for task in group.tasks
+                for one in task.accesses
+                if one.buffer is not None
+            }
+        self.users = Counter(buffer for group in groups for buffer in group.buffers)
+        seen = {one.memory for kept in order if isinstance(kept, Kept) for one in kept.tensors}
+        # The buffers that must be torch's tensors: all but the plan's own that nothing else sees.
+        self.real = {
+            buffer
+            for memory, buffer in flow.buffers.items()
+            if memory not in flow.makers or memory in seen or memory in flow.held
+        }
+        assembled = {group: assemble(group, self._is_private) for group in groups}
+        self.assembled = {group: one for group, one in assembled.items() if one.kernel.passes}
+        self.places = self._lay_out_arena()
+
+    def finish(self) -> Plan:
+        self.backend.prepare([one.kernel for one in self.assembled.values()])
+        for entry in self.order:
+            if isinstance(entry, Batch):
+                self._run(entry)
+            else:
+                self._provide(entry.tensors)
+                self.steps.append(entry.step)
+        self._provide([node for node in self.outputs if isinstance(node, Tensor)])
+        if self.lease is not None:
+            self.steps.append(self.backend.release(self.lease))
+        return Plan(self.steps, list(self.kernels.values()))
+
+    def _is_private(self, buffer: Buffer) -> bool:
+        return buffer not in self.real and self.users[buffer] == 1
+
+    def _lay_out_arena(self) -> dict[Buffer, int]:
+        """Temporaries whose size varies are not in it: some are known only halfway through."""
+        places: dict[Buffer, int] = {}
+        remaining = self.users.copy()
+        for group, assembled in self.assembled.items():
+            for argument in assembled.arguments:
+                if isinstance(argument, Pointer) and argument.buffer not in self.real:
+                    size = _length(argument.buffer) * argument.buffer.dtype.itemsize
+                    if isinstance(size, int) and size <= LARGEST:
+                        places[argument.buffer] = self.arena.place(argument.buffer, size)
+            remaining.subtract(group.buffers)
+            for argument in assembled.arguments:
+                if isinstance(argument, Pointer) and not remaining[argument.buffer]:
+                    self.arena.free(argument.buffer)
+        return places
+
+    def _provide(self, tensors: list[Tensor]) -> None:
+        """Allocate the memories of these tensors, where that falls to the plan."""
+        for tensor in tensors:
+            maker = self.flow.makers.get(tensor.memory)
+            if maker is not None:
+                self._tensor(self.flow.buffers[tensor.memory], maker)
+
+    def _tensor(self, buffer: Buffer, call: Call) -> Tensor:
+        root = buffer.root
+        if root is not None and root.memory not in self.flow.makers:
+            return root
+        if buffer not in self.allocated:
+            if root is None:
+                device = call.lowering.assignments[0][0].device
+                root = Tensor(buffer.dtype, device, (buffer.length,), (1,))
+            self.allocated[buffer] = root
+            self.steps.append(self.backend.allocate(root, call.modes))
+        return self.allocated[buffer]
+
+    def _run(self, batch: Batch) -> None:
+        groups = [group for group in batch.groups if group in self.assembled]
+        if groups:
+            launches = [self._launch(group) for group in groups]
+            self.steps.append(self.backend.launch(launches, groups[0].tasks[0].calls[0].location))
+        if batch.written:
+            self._provide(batch.written)
+            self.steps.append(Step(increment_versions, (tuple(batch.written),), required=True))
+
+    def _launch(self, group: Group) -> Launch:
+        kernel, arguments, work = self.assembled[group]
+        calls = list({call: None for task in group.tasks for call in task.calls})
+        if kernel not in self.kernels:
+            self.kernels[kernel] = PlannedKernel(_name(calls, group), kernel)
+        planned = self.kernels[kernel]
+        planned.launches += 1
+        for call in calls:
+            if call.location is not None and call.location not in planned.locations:
+                planned.locations.append(call.location)
+        bound = [self._address(a, calls[0]) if isinstance(a, Pointer) else a for a in arguments]
+        return Launch(kernel, tuple(bound), work)
+
+    def _address(self, pointer: Pointer, call: Call) -> Address:
+        if pointer.buffer not in self.places:
+            return Address(self._tensor(pointer.buffer, call), pointer.offset)
+        if self.lease is None:
+            self.lease = self.backend.lease(self.arena.size)
+            self.steps.append(self.lease)
+        return Address(self.lease, self.places[pointer.buffer] + pointer.offset)
+
+
+def _length(buffer: Buffer) -> Size:
+    """In elements."""
+    if buffer.root is None:
+        return buffer.length
+    length: Size = 1
+    for size, stride in zip(buffer.root.sizes, buffer.root.strides):
+        length = length + (size - 1) * stride
+    return length
+
+
+def _name(calls: list[Call], group: Group) -> str:
+    words = list({getattr(call.function, "__name__", "call").strip("_"): None for call in calls})
+    if len(words) > _NAMED_CALLS:
+        words[_NAMED_CALLS - 1 : -1] = ["etc"]
+    only_checks = all(task.target.buffer is None for task in group.tasks)
+    return "_".join(["check"] * only_checks + words)

@@ -1,10 +1,48 @@
-"""The CPU back end."""
+"""The CPU back end, as the compiler sees it."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+
+from emberjit.backends.cpu import leases
+from emberjit.backends.cpu.cache import KernelCache, cache_for
+from emberjit.backends.cpu.registers import ELEMENTS
+from emberjit.backends.cpu.target import Target, host_target
+from emberjit.ir.loops import Kernel, Launch
+from emberjit.ir.nodes import Location, Step
+from emberjit.ir.tensors import Call, Modes, Tensor
+from emberjit.ir.torch_private import empty_strided_cpu
 
 
 class Backend:
-    def __init__(self, target: Any = None) -> None:
-        self.target = target
+    """Compiles for `target`, by default this machine. LLVM is not loaded until a kernel is."""
+
+    def __init__(self, target: Target | None = None) -> None:
+        self._target = target
+
+    @property
+    def _cache(self) -> KernelCache:
+        return cache_for(self._target or host_target())
+
+    def accepts(self, tensor: Tensor) -> bool:
+        return tensor.plain and tensor.device.type == "cpu" and tensor.dtype in ELEMENTS
+
+    def prepare(self, kernels: Sequence[Kernel]) -> None:
+        if kernels:
+            self._cache.get(kernels)
+
+    def allocate(self, tensor: Tensor, modes: Modes) -> Call:
+        arguments = tensor.sizes, tensor.strides, tensor.dtype
+        return Call(empty_strided_cpu, arguments, {}, modes, results=(tensor,), fallible=False)
+
+    def lease(self, size: int) -> Step:
+        return Step(leases.lease, (size,), late=True, required=True)
+
+    def release(self, arena: Step) -> Step:
+        return Step(leases.release, (arena,), late=True, required=True)
+
+    def launch(self, launches: Sequence[Launch], location: Location | None) -> Step:
+        cache = self._cache
+        code = cache.get(launch.kernel for launch in launches)
+        assert cache.runner is not None
+        return cache.runner.step(launches, code, location)

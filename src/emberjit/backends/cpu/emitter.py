@@ -1,0 +1,262 @@
+"""A kernel's loops in LLVM IR, as `void name(ptr block)`.
+
+One loop runs in the lanes of vectors. *Along* rows, it is the last loop of each pass, and a
+reduction ends by combining its lanes. *Across* rows, it is the last row loop, and each lane does a
+whole row of its own; pointwise kernels are of this kind. A loop's remainder is one masked vector,
+so every element goes through the same arithmetic wherever it lies.
+
+Hot loops use vectors of two or four times the machine's width, which LLVM splits: that unrolls
+the loop and gives reductions independent accumulators. A long sum of floats runs in blocks of a
+few dozen steps, whose results are added up in float64.
+
+Threads share out *units*: whole rows, or tiles of the last row loop. No reduction spans two units,
+so results do not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+
+from emberjit.backends.cpu import integers, threads
+from emberjit.backends.cpu.accesses import SCALAR, Lanes, first_lanes
+from emberjit.backends.cpu.accumulators import Accumulators, State, carried, carry, renamed
+from emberjit.backends.cpu.builder import Function, Module
+from emberjit.backends.cpu.instructions import Arguments, Body
+from emberjit.backends.cpu.integers import Integer
+from emberjit.ir import terms
+from emberjit.ir.loops import Kernel, Pass
+
+PARALLEL_WORK = 1 << 18  # the cost, summed over elements, that is worth waking other threads for
+TILE = 2048  # elements
+BLOCK = 32  # steps of a float sum between two visits to its float64 total
+
+_COSTS = dict.fromkeys(terms.APPROXIMATE, 16) | {"div": 3, "sqrt": 4, "constant": 0, "store": 2}
+
+
+def emit_kernel(module: Module, name: str, kernel: Kernel) -> None:
+    entry = module.function(name, "void", [("ptr", "%block")])
+    layout = _Layout(entry, kernel, Arguments(entry, kernel))
+    units, cost = layout.units(), layout.cost_of_unit()
+    is_small = isinstance(units, int) and isinstance(cost, int) and units * cost <= PARALLEL_WORK
+    if is_small or units == 1:
+        _Emitter(entry, kernel).emit(0, units)
+        return
+    part = threads.range_function(module, f"{name}.part")
+    _Emitter(part, kernel).emit("%begin", "%end")
+    grain = integers.add(entry, integers.divide(entry, PARALLEL_WORK, cost), 1)
+    threads.parallel_for(entry, part.name, 0, units, grain, "%block")
+
+
+def _cost(one: Pass) -> int:
+    return sum(_COSTS.get(instruction.operation, 1) for instruction in one.instructions)
+
+
+class _Layout:
+    """How a kernel's work is divided into vectors and units."""
+
+    def __init__(self, f: Function, kernel: Kernel, arguments: Arguments) -> None:
+        self.f, self.kernel, self.arguments = f, kernel, arguments
+        self.rows = [arguments[extent] for extent in kernel.rows]
+        self.tile = 1
+        self.counts = list(self.rows)
+        if kernel.across:
+            length = 1
+            for one in kernel.passes:
+                for extent in one.extents:
+                    length *= extent if isinstance(extent, int) else TILE
+            wide, _ = self.widths(kernel.passes, self.rows[-1])
+            self.tile = max(1, TILE // (length * wide)) * wide
+            rounded = integers.add(f, self.rows[-1], self.tile - 1)
+            self.counts[-1] = integers.divide(f, rounded, self.tile)
+
+    def units(self) -> Integer:
+        return self._product(self.counts)
+
+    def cost_of_unit(self) -> Integer:
+        total: Integer = 0
+        for one in self.kernel.passes:
+            trips = self._product(self.arguments[extent] for extent in one.extents)
+            total = integers.add(self.f, total, integers.multiply(self.f, trips, _cost(one)))
+        if self.kernel.across:
+            total = integers.multiply(
+                self.f, total, integers.least(self.f, self.tile, self.rows[-1])
+            )
+        return integers.add(self.f, total, 1)
+
+    def widths(self, passes: Iterable[Pass], extent: Integer) -> tuple[int, int]:
+        """The lanes of a loop's main part, and of its remainder."""
+        passes = list(passes)
+        steps = [step for one in passes for step in one.instructions]
+        floats = [step.dtype.itemsize for step in steps if step.dtype.is_floating_point]
+        moved = [step.dtype.itemsize for step in steps if step.operation in ("load", "store")]
+        size = max(4, min(floats or moved or [8]))
+        lanes = self.f.target.vector_bytes // size
+        cost = sum(map(_cost, passes))
+        unroll = 1
+        if self.kernel.large and cost < 200:
+            reduces = any(step.operation == "reduce" for step in steps)
+            unroll = 4 if reduces and cost < 12 and isinstance(extent, int) else 2
+        if isinstance(extent, int):
+            while unroll > 1 and extent % (unroll * lanes) >= lanes and extent < 32 * lanes:
+                unroll //= 2
+            while lanes > 2 and extent <= lanes // 2:
+                lanes, unroll = lanes // 2, 1
+        return unroll * lanes, lanes
+
+    def _product(self, factors: Iterable[Integer]) -> Integer:
+        one: Integer = 1
+        return functools.reduce(functools.partial(integers.multiply, self.f), factors, one)
+
+
+class _Emitter:
+    def __init__(self, f: Function, kernel: Kernel) -> None:
+        self.f, self.kernel = f, kernel
+        self.body = Body(f, kernel)
+        self.layout = _Layout(f, kernel, self.body.arguments)
+        self.rows = len(kernel.rows)
+
+    def emit(self, begin: Integer, end: Integer) -> None:
+        unit = self._across if self.kernel.across else self._along
+        self.body.first_row = self._coordinates(begin)
+        if (begin, end) == (0, 1):
+            unit(self._coordinates(0))
+            return
+        with self.f.loop(begin, end) as loop:
+            unit(self._coordinates(loop.index))
+
+    def _coordinates(self, unit: Integer) -> dict[int, Integer]:
+        f, found = self.f, {}
+        for loop in range(self.rows - 1, 0, -1):
+            count = self.layout.counts[loop]
+            outer = integers.divide(f, unit, count)
+            rest = (
+                0 if count == 1 else integers.subtract(f, unit, integers.multiply(f, outer, count))
+            )
+            found[loop], unit = rest, outer
+        return found | {0: 0 if self.layout.counts[:1] == [1] else unit}
+
+    def _along(self, row: dict[int, Integer]) -> None:
+        body = self.body
+        body.counters = row
+        for number, one in enumerate(self.kernel.passes):
+            body.axis, body.lanes = -1, SCALAR
+            body.emit_outside(number, self.rows)
+            if one.extents:
+                body.axis = self.rows + len(one.extents) - 1
+                wide, lanes = self.layout.widths([one], body.arguments[one.extents[-1]])
+                totals = Accumulators(body, number)
+                totals.finish(totals.narrow(self._nest(number, totals, wide, lanes), 1))
+
+    def _across(self, tile: dict[int, Integer]) -> None:
+        f, body, axis = self.f, self.body, self.rows - 1
+        body.counters, body.axis, body.lanes = dict(tile), axis, SCALAR
+        for number in range(len(self.kernel.passes)):
+            body.emit_outside(number, axis)
+
+        def rows(state: State) -> State:
+            count = body.lanes.width
+            for number, one in enumerate(self.kernel.passes):
+                body.emit_level(number, axis)
+                if one.extents:
+                    totals = Accumulators(body, number)
+                    totals.finish(self._nest(number, totals, count, count))
+            return state
+
+        extent = self.layout.rows[-1]
+        start = integers.multiply(f, tile[axis], self.layout.tile)
+        stop = integers.least(f, integers.add(f, start, self.layout.tile), extent)
+        wide, lanes = self.layout.widths(self.kernel.passes, extent)
+        self._sweep(start, stop, extent, (wide, lanes), [], rows, lambda state: state)
+
+    def _nest(self, number: int, totals: Accumulators, wide: int, lanes: int) -> State:
+        """The loops of a pass. Returns its reductions, in `lanes` lanes."""
+        f, body, one = self.f, self.body, self.kernel.passes[number]
+        extents = [body.arguments[extent] for extent in one.extents]
+        if one.limit is not None:
+            done = integers.multiply(f, body.counters[0], extents[0])
+            rest = integers.subtract(f, body.arguments[one.limit], done)
+            extents[0] = integers.least(f, extents[0], rest)
+        last = self.rows + len(extents) - 1
+        block = BLOCK * (wide if body.axis == last else 1)
+        is_short = len(extents) == 1 and isinstance(extents[0], int) and extents[0] <= block
+        in_blocks = totals.has_float_sum and not is_short
+
+        def step(state: State) -> State:
+            body.emit_level(number, last)
+            return totals.step(state)
+
+        def run(start: Integer, stop: Integer) -> State:
+            if body.axis != last:
+                return self._count(last, start, stop, 1, totals.start(lanes), step)
+            narrow = functools.partial(totals.narrow, lanes=lanes)
+            first = totals.start(wide)
+            return self._sweep(start, stop, extents[-1], (wide, lanes), first, step, narrow)
+
+        def one_block(state: State) -> State:
+            start = body.counters[last]
+            stop = integers.least(f, integers.add(f, start, block), extents[-1])
+            return totals.merge(state, run(start, stop))
+
+        def loops(loop: int, state: State) -> State:
+            if loop < last:
+
+                def inside(state: State) -> State:
+                    body.emit_level(number, loop)
+                    return loops(loop + 1, state)
+
+                return self._count(loop, 0, extents[loop - self.rows], 1, state, inside)
+            if in_blocks and not (isinstance(extents[-1], int) and extents[-1] <= block):
+                return self._count(last, 0, extents[-1], block, state, one_block)
+            return totals.merge(state, run(0, extents[-1]))
+
+        if len(extents) == 1 and not in_blocks:
+            return run(0, extents[0])
+        return loops(self.rows, totals.start(lanes, precise=in_blocks))
+
+    def _count(
+        self,
+        loop: int,
+        start: Integer,
+        stop: Integer,
+        step: int,
+        state: State,
+        inside: Callable[[State], State],
+    ) -> State:
+        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
+            self.body.counters[loop] = start
+            return inside(state) if start < stop else state
+        with self.f.loop(start, stop, step, carried(state)) as counted:
+            self.body.counters[loop] = counted.index
+            carry(counted, inside(renamed(state, counted.values)))
+        return renamed(state, counted.results)
+
+    def _sweep(
+        self,
+        start: Integer,
+        stop: Integer,
+        extent: Integer,
+        widths: tuple[int, int],
+        state: State,
+        inside: Callable[[State], State],
+        narrow: Callable[[State], State],
+    ) -> State:
+        """The vector loop over a part of `extent` that starts at a multiple of the wider width."""
+        f, body, axis = self.f, self.body, self.body.axis
+        wide, lanes = widths
+        middle = stop
+        if not (isinstance(extent, int) and extent % wide == 0):
+            middle = integers.multiply(f, integers.divide(f, stop, wide), wide)
+        body.lanes = Lanes(wide)
+        state = narrow(self._count(axis, start, middle, wide, state, inside))
+
+        def masked(state: State) -> State:
+            if isinstance(extent, int) and extent % lanes == 0:
+                body.lanes = Lanes(lanes)
+            elif isinstance(extent, int) and extent % wide < lanes:
+                body.lanes = first_lanes(f, lanes, extent % wide)
+            else:
+                body.lanes = first_lanes(f, lanes, integers.subtract(f, stop, body.counters[axis]))
+            return inside(state)
+
+        return state if middle == stop else self._count(axis, middle, stop, lanes, state, masked)

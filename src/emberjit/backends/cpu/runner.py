@@ -1,0 +1,112 @@
+"""Runs a batch of kernels in one native call.
+
+Python packs each distinct address and scalar of the batch once, into `values`. A constant
+`program` then says, for each kernel, where its code is and how to fill its argument block:
+
+    kernels, then for each: code, slots, then for each slot: index into values, addend
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from emberjit.backends.cpu.builder import Module
+from emberjit.backends.cpu.instructions import FAILURE_SLOT
+from emberjit.ir.loops import MAX_SLOTS, Address, Launch, Scalar
+from emberjit.ir.nodes import Guard, Inline, Location, Node, Step
+from emberjit.ir.tensors import Tensor
+
+NAME = "run_batch"
+# Below this many instructions, handing over the GIL would cost more than others could gain.
+BRIEF = 1 << 17
+
+_SIGNATURE = ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p
+
+
+class Program(bytes):
+    """It keeps alive the libraries whose addresses it holds."""
+
+    libraries: Sequence[object]
+
+    def __repr__(self) -> str:
+        return f"<{struct.unpack_from('q', self)[0]} kernels>"
+
+
+def emit_runner(module: Module) -> None:
+    """`i32 run_batch(ptr program, ptr values)`, which is 0 once a kernel has failed."""
+    f = module.function(NAME, "i32", [("ptr", "%program"), ("ptr", "%values")])
+
+    def at(pointer: str, index: int | str) -> str:
+        return f.emit(f"getelementptr i64, ptr {pointer}, i64 {index}")
+
+    def word(pointer: str, index: int | str, type_: str = "i64") -> str:
+        return f.emit(f"load {type_}, ptr {at(pointer, index)}, align 1")
+
+    block = at(f.alloca("i64", MAX_SLOTS - FAILURE_SLOT, 8), -FAILURE_SLOT)
+    f.do(f"store i64 0, ptr {at(block, FAILURE_SLOT)}")
+    with f.loop(0, word("%program", 0), carried=[("ptr", at("%program", 1))]) as kernels:
+        (entry,) = kernels.values
+        with f.loop(0, word(entry, 1), carried=[("ptr", at(entry, 2))]) as slots:
+            (pair,) = slots.values
+            value = f.emit(f"add i64 {word('%values', word(pair, 0))}, {word(pair, 1)}")
+            f.do(f"store i64 {value}, ptr {at(block, slots.index)}")
+            slots.carry(at(pair, 2))
+        f.do(f"call void {word(entry, 0, 'ptr')}(ptr {block})")
+        with f.when(f.emit(f"icmp ne i64 {word(block, FAILURE_SLOT)}, 0"), unlikely=True):
+            f.ret("0")
+        kernels.carry(slots.results[0])
+    f.ret("1")
+
+
+class Runner:
+    def __init__(self, library: object, address: int) -> None:
+        self._library = library
+        self._holding_gil: Any = ctypes.PYFUNCTYPE(*_SIGNATURE)(address)
+        self._releasing_gil: Any = ctypes.CFUNCTYPE(*_SIGNATURE)(address)
+        function: Any
+        for function in self._holding_gil, self._releasing_gil:
+            function.__name__ = NAME
+
+    def step(
+        self,
+        launches: Sequence[Launch],
+        code: Sequence[tuple[object, int]],
+        location: Location | None,
+    ) -> Step:
+        """`code` has the library and the address of each launch's kernel.
+
+        The step names the tensors themselves, not their addresses, so that they outlive the call.
+        """
+        sources: dict[Node | Scalar, int] = {}
+        words = [len(launches)]
+        for launch, (_, address) in zip(launches, code):
+            if len(launch.arguments) > MAX_SLOTS:
+                raise ValueError(f"a kernel has {len(launch.arguments)} arguments")
+            words += address, len(launch.arguments)
+            for argument in launch.arguments:
+                source, addend = argument if isinstance(argument, Address) else (argument, 0)
+                words += sources.setdefault(source, len(sources)), addend
+        program = Program(struct.pack(f"{len(words)}q", *words))
+        program.libraries = [self._library, *(library for library, _ in code)]
+
+        formats, fields, operands = "", [], []
+        for number, source in enumerate(sources, start=3):
+            if isinstance(source, Scalar):
+                formats += "d" if source.is_float else "q"
+                fields.append(f"{{{number}}}")
+                operands.append(source.value)
+            else:
+                formats += "q"
+                fields.append(
+                    f"{{{number}}}." + ("data_ptr()" if isinstance(source, Tensor) else "address")
+                )
+                operands.append(source)
+        is_brief = sum(BRIEF if one.work is None else one.work for one in launches) < BRIEF
+        run = self._holding_gil if is_brief else self._releasing_gil
+        kind = Guard if any(launch.fallible for launch in launches) else Step
+        template = Inline(f"{{0}}({{1}}, {{2}}({', '.join(fields)}))")
+        arguments = run, program, struct.Struct(formats).pack, *operands
+        return kind(template, arguments, late=True, required=True, location=location)

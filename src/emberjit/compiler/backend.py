@@ -1,0 +1,30 @@
+"""What the compiler asks of a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from emberjit.ir.loops import Kernel, Launch
+from emberjit.ir.nodes import Location, Step
+from emberjit.ir.tensors import Call, Modes, Tensor
+
+
+class Backend(Protocol):
+    def accepts(self, tensor: Tensor) -> bool:
+        """Whether kernels can read and write this tensor."""
+
+    def prepare(self, kernels: Sequence[Kernel]) -> None:
+        """Compile together those kernels of a plan that are new."""
+
+    def allocate(self, tensor: Tensor, modes: Modes) -> Call:
+        """A call that defines the tensor, with its elements unset."""
+
+    def lease(self, size: int) -> Step:
+        """A step that gives an arena of that many bytes, which no other call is using."""
+
+    def release(self, arena: Step) -> Step:
+        """A step that hands the arena back. A call that fails before it just drops the arena."""
+
+    def launch(self, launches: Sequence[Launch], location: Location | None) -> Step:
+        """A step that runs kernels in order: a guard, stopping at a failure, if any can fail."""

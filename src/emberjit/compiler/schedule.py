@@ -1,0 +1,92 @@
+"""When tasks run, relative to the steps that stay as they are.
+
+Tasks wait until some step needs them done, so that as many as possible can be fused and launched
+in one batch. Waiting only ever moves a task later: a write never overtakes a step that can fail.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from emberjit.compiler.dataflow import Dataflow, Kept, Written
+from emberjit.compiler.fusion import Group, fuse
+from emberjit.compiler.tasks import Buffer, Task
+from emberjit.ir.nodes import Guard, Node, Step
+from emberjit.ir.tensors import Call, Tensor
+
+
+@dataclass
+class Batch:
+    """Kernels to run in a row, and the tensors whose version counters then advance."""
+
+    groups: list[Group]
+    written: list[Tensor]
+
+
+@dataclass
+class _Waiting:
+    tasks: list[Task] = field(default_factory=list)
+    written: list[Tensor] = field(default_factory=list)
+    reads: set[Buffer | None] = field(default_factory=set)
+    writes: set[Buffer | None] = field(default_factory=set)
+
+    def blocks(self, kept: Kept, flow: Dataflow) -> bool:
+        step = kept.step
+        if kept.only_views:
+            return False
+        has_checks = None in self.writes
+        has_effect = isinstance(step, Step) and step.required and not isinstance(step, Guard)
+        if has_checks or has_effect:
+            return True
+        changed = step.writes if isinstance(step, Call) else ()
+        return any(flow.buffers[tensor.memory] in self.writes for tensor in kept.tensors) or any(
+            flow.buffers[tensor.memory] in self.reads for tensor in changed
+        )
+
+
+def schedule(flow: Dataflow, tasks: list[Task], outputs: set[Node]) -> list[Kept | Batch]:
+    """Views that only kernels use are left out."""
+    events = [
+        event
+        for event in flow.events
+        if isinstance(event, Kept)
+        or (isinstance(event, Written) and event.tensor.memory in flow.held)
+    ]
+    timeline: list[Kept | Written | Task] = [*_without_idle_views(events, outputs), *tasks]
+    timeline.sort(key=lambda event: event.position)
+
+    order: list[Kept | Batch] = []
+    waiting = _Waiting()
+    for event in timeline:
+        if isinstance(event, Task):
+            waiting.tasks.append(event)
+            waiting.writes.add(event.target.buffer)
+            waiting.reads.update(access.buffer for access in event.accesses)
+        elif isinstance(event, Written):
+            waiting.written.append(event.tensor)
+            waiting.writes.add(flow.buffers[event.tensor.memory])
+        else:
+            if waiting.writes and waiting.blocks(event, flow):
+                order.append(Batch(fuse(waiting.tasks), waiting.written))
+                waiting = _Waiting()
+            order.append(event)
+    if waiting.writes:
+        order.append(Batch(fuse(waiting.tasks), waiting.written))
+    return order
+
+
+def _without_idle_views(events: list[Kept | Written], outputs: set[Node]) -> list[Kept | Written]:
+    needed = set(outputs)
+    remaining: list[Kept | Written] = []
+    for event in reversed(events):
+        if isinstance(event, Written):
+            needed.add(event.tensor)
+        else:
+            if event.only_views:
+                assert isinstance(event.step, Call)
+                made = [result for result in event.step.results if result not in event.tensors]
+                if needed.isdisjoint(made):
+                    continue
+            needed.update(event.tensors)
+        remaining.append(event)
+    return remaining[::-1]
