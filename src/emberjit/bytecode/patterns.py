@@ -108,7 +108,8 @@ def regroup(original: Any, outcomes: list[Any]) -> Any:
     outcomes = [error for error in outcomes if error is not None]
     if not outcomes or not is_subtype(type(original), BaseExceptionGroup):
         return outcomes[0] if outcomes else None
-    raised, kept = [], set()
+    raised = []
+    kept: set[int] = set()
     for error in outcomes:
         if _is_part_of(error, original):
             kept.update(map(id, _leaves(error)))

@@ -93,7 +93,7 @@ class Machine(abc.ABC, Generic[V]):
         for frame in reversed(self.frames):
             if frame.handled is not EMPTY:
                 return frame.handled
-        return self.callers_exception() if by_caller else EMPTY  # type: ignore[no-any-return]
+        return self.callers_exception() if by_caller else EMPTY
 
     def variables(self, frame: Frame[V]) -> dict[str, V]:
         """What `locals()` shows."""
@@ -142,7 +142,7 @@ class Machine(abc.ABC, Generic[V]):
                 self.link_context(error, frame.handled)
             self.trace_through(error, frame)
             raise Raised(error, again=True)
-        return EMPTY  # type: ignore[no-any-return]
+        return EMPTY
 
     def deliver(self, value: V) -> None:
         """Hand a value to the frame that waits for it."""

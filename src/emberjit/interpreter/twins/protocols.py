@@ -1,0 +1,203 @@
+"""The parts of Python's object protocols that go on after a call has returned."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from emberjit.bytecode.primitives import MISSING, is_subtype, natively, special, type_name
+from emberjit.interpreter.twins.table import twin_of
+
+HIDDEN_FRAMES = True
+
+
+def enter(function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """The frame at the bottom of every jitted call."""
+    return function(*args, **keywords)
+
+
+def attribute_or_else(
+    getter: Any, args: tuple[Any, ...], fallback: Any, owner: Any, name: str, default: Any
+) -> Any:
+    """Try a getter, then `__getattr__` if there is one, then the default if there is one."""
+    try:
+        if getter is not MISSING:
+            try:
+                return getter(*args)
+            except AttributeError:
+                if fallback is MISSING:
+                    raise
+        return special(owner, "__getattr__")(name)
+    except AttributeError as error:
+        if default is MISSING:
+            if error.name is None and error.obj is None:
+                error.name, error.obj = name, owner
+            raise
+    return default
+
+
+class _Absent:
+    __slots__ = ()
+
+
+ABSENT = _Absent()
+
+
+@twin_of(hasattr)
+def has_attribute(owner: Any, name: str, /) -> bool:
+    return getattr(owner, name, ABSENT) is not ABSENT
+
+
+def call_special(owner: Any, name: str, /, *args: Any, **keywords: Any) -> Any:
+    return special(owner, name)(*args, **keywords)
+
+
+def discard(function: Callable[..., Any], /, *args: Any) -> None:
+    function(*args)
+
+
+def construct(cls: Any, /, *args: Any, **keywords: Any) -> Any:
+    instance = cls.__new__(cls, *args, **keywords)
+    if is_subtype(type(instance), cls):
+        return initialize(instance, args, keywords)
+    return instance
+
+
+def initialize(instance: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    result = special(instance, "__init__")(*args, **keywords)
+    if result is not None:
+        raise TypeError(f"__init__() should return None, not '{type_name(type(result))}'")
+    return instance
+
+
+def operate(symbol: str, left: Any, right: Any, *attempts: tuple[Any, str, Any]) -> Any:
+    """The first result of (owner, method, other) attempts that is not NotImplemented."""
+    for owner, name, other in attempts:
+        result = special(owner, name)(other)
+        if result is not NotImplemented:
+            return result
+    if symbol == "==":
+        return left is right
+    if symbol == "!=":
+        return left is not right
+    names = f"'{type_name(type(left))}' and '{type_name(type(right))}'"
+    if symbol in ("<", "<=", ">", ">="):
+        raise TypeError(f"'{symbol}' not supported between instances of {names}")
+    if symbol == "+" and type(left) in (list, tuple, str):
+        kind, other = type_name(type(left)), type_name(type(right))
+        raise TypeError(f'can only concatenate {kind} (not "{other}") to {kind}')
+    raise TypeError(f"unsupported operand type(s) for {symbol}: {names}")
+
+
+@twin_of(object.__ne__)
+def not_equal(left: Any, right: Any, /) -> Any:
+    equal = special(left, "__eq__")(right)
+    return equal if equal is NotImplemented else not equal
+
+
+def truth_by_method(value: Any) -> bool:
+    result = special(value, "__bool__")()
+    if type(result) is not bool:
+        raise TypeError(f"__bool__ should return bool, returned {type_name(type(result))}")
+    return result
+
+
+def truth_by_length(value: Any) -> bool:
+    return len(value) > 0
+
+
+@twin_of(operator.not_)
+def negation(value: Any, /) -> bool:
+    return not operator.truth(value)
+
+
+def length(value: Any) -> int:
+    result = operator.index(special(value, "__len__")())
+    if result < 0:
+        raise ValueError("__len__() should return >= 0")
+    return result
+
+
+def converted(value: Any, name: str, wanted: type, /, *args: Any) -> Any:
+    """The result of `__str__`, `__int__` and the like."""
+    result = special(value, name)(*args)
+    if type(result) is wanted or (wanted is str and is_subtype(type(result), str)):
+        return result
+    if is_subtype(type(result), wanted):
+        return special(wanted(), "__radd__")(result)
+    got = type_name(type(result))
+    if name == "__format__":
+        raise TypeError(f"__format__ must return a str, not {got}")
+    raise TypeError(f"{name} returned non-{'string' if wanted is str else wanted.__name__} (type {got})")
+
+
+def hashed(value: Any) -> int:
+    result = special(value, "__hash__")()
+    if not is_subtype(type(result), int):
+        raise TypeError("__hash__ method should return an integer")
+    result = operator.index(result)
+    return result if -(2**63) <= result < 2**63 and result != -1 else hash(result)
+
+
+@twin_of(object.__str__)
+def default_text(value: Any, /) -> str:
+    return repr(value)
+
+
+@twin_of(object.__format__)
+def default_format(value: Any, specification: str, /) -> str:
+    return natively(object.__format__, value, specification) if specification else str(value)  # type: ignore[no-any-return]
+
+
+def contains_by_method(container: Any, item: Any) -> bool:
+    return operator.truth(special(container, "__contains__")(item))
+
+
+def contains_by_iteration(container: Any, wanted: Any) -> bool:
+    for item in container:  # noqa: SIM110
+        if item is wanted or item == wanted:
+            return True
+    return False
+
+
+def iterator_of(value: Any) -> Any:
+    iterator = special(value, "__iter__")()
+    if special(iterator, "__next__") is MISSING:
+        raise TypeError(f"iter() returned non-iterator of type '{type_name(type(iterator))}'")
+    return iterator
+
+
+def next_or_default(iterator: Any, default: Any) -> Any:
+    try:
+        return special(iterator, "__next__")()
+    except StopIteration:
+        return default
+
+
+def next_or_stop(iterator: Any) -> Any:
+    item = next(iterator, MISSING)
+    if item is MISSING:
+        raise StopIteration
+    return item
+
+
+def any_of(test: Callable[[Any, Any], bool], value: Any, classes: tuple[Any, ...]) -> bool:
+    for cls in classes:  # noqa: SIM110
+        if test(value, cls):
+            return True
+    return False
+
+
+def checked_by_metaclass(cls: Any, name: str, value: Any) -> bool:
+    return operator.truth(special(cls, name)(value))
+
+
+def is_instance_by_claim(value: Any, cls: type) -> bool:
+    """For an object that may pass itself off as another class's through `__class__`."""
+    claimed = getattr(value, "__class__", None)
+    return claimed is not type(value) and isinstance(claimed, type) and issubclass(claimed, cls)
+
+
+def subscript_class(cls: Any, key: Any) -> Any:
+    return cls.__class_getitem__(key)

@@ -1,0 +1,1 @@
+"""Records segments: the interpreter on values that know where they came from."""

@@ -1,0 +1,437 @@
+"""Python's attribute protocol.
+
+A lookup ends in a value, in nothing, or in a `Deferred` call of a getter, which becomes the
+instruction's one call. An attribute that is missing is looked up again natively, for the error.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import types
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from emberjit.bytecode import primitives
+from emberjit.bytecode.primitives import MISSING
+from emberjit.interpreter.frames import EMPTY
+from emberjit.interpreter.twins import StandIn, protocols
+from emberjit.recorder import classes, fields
+from emberjit.recorder.classes import lookup
+from emberjit.recorder.mappings import entries_of, store
+from emberjit.recorder.plain_data import as_builtin
+from emberjit.recorder.reasons import Unmodelled
+from emberjit.recorder.sequences import items_of, new_tuple
+from emberjit.recorder.table import FAMILIES, models
+from emberjit.recorder.tracer import Tracer
+from emberjit.recorder.values import NONE, Value, new_object
+
+_GENERIC_GETATTR = classes.slot_of(object, classes.GETATTR_SLOT)
+_GENERIC_SETATTR = classes.slot_of(object, classes.SETATTR_SLOT)
+_CLASS = vars(object)["__class__"]
+_CLASS_DICT = vars(type)["__dict__"]
+_TUPLE_GETTER = type(vars(NamedTuple("Pair", [("left", int)]))["left"])
+_BOUND_LIKE_FUNCTIONS = (types.FunctionType, type(functools.cache(len)))
+_BOUND_NATIVES = {
+    types.MethodDescriptorType: types.BuiltinMethodType,
+    types.WrapperDescriptorType: types.MethodWrapperType,
+}
+
+
+class Deferred(NamedTuple):
+    function: Value
+    args: Sequence[Value]
+
+
+Found = Value | Deferred
+
+
+def visible_class(tracer: Tracer, value: Value) -> type:
+    """What `type` says of a value."""
+    cls = tracer.type_of(value)
+    return getattr(cls, "stands_for") if value.unbuilt and issubclass(cls, StandIn) else cls  # noqa: B009
+
+
+def name_of(tracer: Tracer, name: Value) -> str:
+    if name.cls is not str:
+        name = as_builtin(tracer, name)
+        if name.cls is not str:
+            raise Unmodelled
+    text: str = tracer.fix(name)
+    return text
+
+
+def finish(tracer: Tracer, found: Found) -> Value:
+    if type(found) is Deferred:
+        return tracer.call(found.function, found.args, {})
+    assert isinstance(found, Value)
+    return found
+
+
+def bind(tracer: Tracer, attribute: Value, instance: Value | None, owner: type) -> Found:
+    """What a class's attribute is when reached through an instance, or through the class."""
+    kind = tracer.type_of(attribute)
+    if kind in _BOUND_LIKE_FUNCTIONS:
+        if instance is None:
+            return attribute
+        return new_object(types.MethodType, __func__=attribute, __self__=instance)
+    if kind in _BOUND_NATIVES:
+        if instance is None:
+            return attribute
+        if not issubclass(instance.cls, tracer.fix(attribute).__objclass__):
+            raise Unmodelled
+        return new_object(_BOUND_NATIVES[kind], __func__=attribute, __self__=instance)
+    if kind in fields.DESCRIPTORS:
+        if instance is None:
+            return attribute
+        return _native_attribute(tracer, tracer.fix(attribute), instance)
+    if kind is staticmethod:
+        return fields.get(tracer, attribute, "__func__")
+    if kind is classmethod:
+        function = fields.get(tracer, attribute, "__func__")
+        if tracer.type_of(function) is property:
+            raise Unmodelled
+        return new_object(types.MethodType, __func__=function, __self__=Value(owner))
+    if kind is types.ClassMethodDescriptorType:
+        return Value(tracer.fix(attribute).__get__(None, owner))
+    if kind is _TUPLE_GETTER and instance is not None:
+        position = tracer.fix(attribute).__reduce__()[1][0]
+        return items_of(tracer, instance).item(tracer, Value(position))
+    getter = lookup(tracer, kind, "__get__")
+    if getter is EMPTY:
+        return attribute
+    if getter.real is property.__get__:
+        tracer.fix(getter)
+        if instance is None:
+            return attribute
+        function = fields.get(tracer, attribute, "fget", property)
+        if not tracer.is_object(function, None):
+            return Deferred(function, [instance])
+    return Deferred(getter, [attribute, NONE if instance is None else instance, Value(owner)])
+
+
+def _native_attribute(tracer: Tracer, descriptor: Any, instance: Value) -> Found:
+    if not issubclass(instance.cls, descriptor.__objclass__):
+        raise Unmodelled
+    if descriptor is _CLASS:
+        return Value(visible_class(tracer, instance))
+    if descriptor is _CLASS_DICT:
+        namespace = Value(classes.namespace_of(tracer.fix(instance)))
+        return new_object(types.MappingProxyType, mapping=namespace)
+    if descriptor.__name__ == "__dict__" and instance.cls is types.ModuleType:
+        return Value(vars(tracer.fix(instance)))
+    if fields.is_readable(descriptor):
+        if issubclass(instance.cls, type):
+            tracer.fix(instance)
+        return fields.read(tracer, instance, descriptor)
+    return Deferred(Value(descriptor.__get__), [instance])
+
+
+def instance_dict(tracer: Tracer, owner: Value, *, to_write: bool = False) -> Value | None:
+    shadow = owner.shadow
+    if shadow is not None and (found := shadow.fields.get("__dict__")) is not None:
+        return found
+    cls = owner.cls
+    if not _dict_offset(cls):
+        return None
+    if issubclass(cls, types.ModuleType):
+        return Value(_module_dict(tracer.fix(owner)))
+    if not to_write and (owner.unbuilt or owner.late):
+        return None
+    descriptor = primitives.lookup(cls, "__dict__")
+    if type(descriptor) not in fields.DESCRIPTORS:
+        raise Unmodelled
+    return fields.read(tracer, owner, descriptor)
+
+
+_dict_offset = vars(type)["__dictoffset__"].__get__
+_module_dict = vars(types.ModuleType)["__dict__"].__get__
+
+
+def _is_data_descriptor(tracer: Tracer, attribute: Value) -> bool:
+    kind = tracer.type_of(attribute)
+    return kind is not types.FunctionType and (
+        lookup(tracer, kind, "__set__") is not EMPTY
+        or lookup(tracer, kind, "__delete__") is not EMPTY
+    )
+
+
+def _overrides_instances(tracer: Tracer, attribute: Value) -> bool:
+    return (
+        attribute is not EMPTY
+        and _is_data_descriptor(tracer, attribute)
+        and lookup(tracer, attribute.cls, "__get__") is not EMPTY
+    )
+
+
+def _of_instance(tracer: Tracer, owner: Value, name: str) -> Found:
+    cls = owner.cls
+    attribute = lookup(tracer, cls, name)
+    if not _overrides_instances(tracer, attribute):
+        namespace = instance_dict(tracer, owner)
+        if namespace is not None:
+            own = entries_of(tracer, namespace).get(tracer, Value(name))
+            if own is not EMPTY:
+                return own
+    return EMPTY if attribute is EMPTY else bind(tracer, attribute, owner, cls)
+
+
+def _of_class(tracer: Tracer, owner: Value, name: str) -> Found:
+    meta, cls = owner.cls, tracer.fix(owner)
+    inherited = lookup(tracer, meta, name)
+    if not _overrides_instances(tracer, inherited):
+        own = lookup(tracer, cls, name)
+        if own is not EMPTY:
+            return bind(tracer, own, None, cls)
+    return EMPTY if inherited is EMPTY else bind(tracer, inherited, owner, meta)
+
+
+def _of_module(tracer: Tracer, owner: Value, name: str) -> Found:
+    found = _of_instance(tracer, owner, name)
+    if found is not EMPTY:
+        return found
+    namespace = Value(_module_dict(tracer.fix(owner)))
+    fallback = entries_of(tracer, namespace).get(tracer, Value("__getattr__"))
+    return EMPTY if fallback is EMPTY else Deferred(fallback, [Value(name)])
+
+
+def _of_super(tracer: Tracer, owner: Value, name: str) -> Found:
+    instance = fields.get(tracer, owner, "__self__", super)
+    after, cls = (
+        tracer.fix(fields.get(tracer, owner, field, super))
+        for field in ("__thisclass__", "__self_class__")
+    )
+    if cls is not None and name != "__class__":
+        bases = classes.bases_of(tracer, cls)
+        found = classes.lookup_among(tracer, bases[bases.index(after) + 1 :], name)
+        if found is not EMPTY:
+            through_class = issubclass(tracer.type_of(instance), type) and instance.real is cls
+            return bind(tracer, found, None if through_class else instance, cls)
+    return _of_instance(tracer, owner, name)
+
+
+def _of_method(tracer: Tracer, owner: Value, name: str) -> Found:
+    if lookup(tracer, types.MethodType, name) is not EMPTY and name != "__doc__":
+        return _of_instance(tracer, owner, name)
+    return Deferred(Value(getattr), [fields.get(tracer, owner, "__func__"), Value(name)])
+
+
+_NATIVE_LOOKUPS = {
+    classes.slot_of(cls, classes.GETATTR_SLOT): find
+    for cls, find in [
+        (object, _of_instance),
+        (type, _of_class),
+        (types.ModuleType, _of_module),
+        (super, _of_super),
+        (types.MethodType, _of_method),
+    ]
+}
+
+
+@functools.lru_cache(maxsize=256)
+def _native_lookup(wrapper: Any) -> Any:
+    return _NATIVE_LOOKUPS.get(classes.slot_of(wrapper.__objclass__, classes.GETATTR_SLOT))
+
+
+@models(getattr)
+def get_attribute(tracer: Tracer, owner: Value, name: Value, default: Value = EMPTY) -> Value:
+    text, cls = name_of(tracer, name), tracer.type_of(owner)
+    getter = lookup(tracer, cls, "__getattribute__")
+    if getter.cls is types.WrapperDescriptorType:
+        find = _native_lookup(tracer.fix(getter))
+        if find is None or (owner.unbuilt and _is_hidden_part(tracer, cls, text)):
+            raise Unmodelled
+        found = find(tracer, owner, text)
+        if type(found) is Value:
+            return found
+    else:
+        found = Deferred(Value(protocols.call_special), [owner, Value("__getattribute__"), name])
+        if tracer.type_of(getter) is types.FunctionType:
+            found = Deferred(getter, [owner, name])
+    fallback = lookup(tracer, cls, "__getattr__")
+    if fallback is EMPTY:
+        if found is EMPTY:
+            if default is EMPTY:
+                raise Unmodelled
+            return default
+        if default is EMPTY:
+            return finish(tracer, found)
+    elif found is EMPTY and default is EMPTY and tracer.type_of(fallback) is types.FunctionType:
+        return tracer.call(fallback, [owner, name], {})
+    function, args = (Value(MISSING), []) if found is EMPTY else found
+    optional = [Value(MISSING) if value is EMPTY else value for value in (fallback, default)]
+    return tracer.apply(
+        protocols.attribute_or_else,
+        [function, new_tuple(args), optional[0], owner, name, optional[1]],
+    )
+
+
+def _is_hidden_part(tracer: Tracer, cls: type, name: str) -> bool:
+    """Whether a stand-in must become the real thing to answer for an attribute."""
+    if not issubclass(cls, StandIn) or name == "__class__":
+        return False
+    found = primitives.lookup(cls, name)
+    if tracer.frames[-1].hidden and found is not MISSING:
+        return False
+    return type(found) is not types.FunctionType or not hasattr(getattr(cls, "stands_for"), name)  # noqa: B009
+
+
+@models(primitives.special)
+def special(tracer: Tracer, instance: Value, name: Value) -> Value:
+    cls = tracer.type_of(instance)
+    found = lookup(tracer, cls, name_of(tracer, name))
+    return Value(MISSING) if found is EMPTY else finish(tracer, bind(tracer, found, instance, cls))
+
+
+def call_special(tracer: Tracer, owner: Value, name: str, *args: Value, **named: Value) -> Value:
+    """Call a method that is found on the type alone."""
+    method = lookup(tracer, tracer.type_of(owner), name)
+    if method is EMPTY or tracer.is_object(method, None):
+        raise Unmodelled
+    if tracer.type_of(method) is types.FunctionType or method.cls in _BOUND_NATIVES:
+        return tracer.call(method, [owner, *args], named)
+    return tracer.call(Value(protocols.call_special), [owner, Value(name), *args], named)
+
+
+def _set_on_instance(tracer: Tracer, owner: Value, name: str, value: Value) -> Value:
+    attribute = lookup(tracer, owner.cls, name)
+    if attribute is not EMPTY and _is_data_descriptor(tracer, attribute):
+        return _set_through(tracer, attribute, owner, value)
+    namespace = instance_dict(tracer, owner, to_write=True)
+    if namespace is None or tracer.type_of(namespace) is not dict:
+        raise Unmodelled
+    if value is EMPTY and entries_of(tracer, namespace).get(tracer, Value(name)) is EMPTY:
+        raise Unmodelled
+    store(tracer, namespace, Value(name), value)
+    return NONE
+
+
+def _set_through(tracer: Tracer, attribute: Value, owner: Value, value: Value) -> Value:
+    given, method = ([], "__delete__") if value is EMPTY else ([value], "__set__")
+    if attribute.cls in fields.DESCRIPTORS:
+        descriptor = tracer.fix(attribute)
+        if not issubclass(owner.cls, descriptor.__objclass__):
+            raise Unmodelled
+        if not fields.is_readable(descriptor):
+            return tracer.apply(getattr(descriptor, method), [owner, *given])
+        fields.write(tracer, owner, descriptor, value)
+        return NONE
+    if classes.inherits(tracer, attribute.cls, method, getattr(property, method)):
+        function = fields.get(tracer, attribute, "fdel" if value is EMPTY else "fset", property)
+        if tracer.is_object(function, None):
+            raise Unmodelled
+        return tracer.apply(protocols.discard, [function, owner, *given])
+    if lookup(tracer, attribute.cls, method) is EMPTY:
+        raise Unmodelled
+    call = [Value(protocols.call_special), attribute, Value(method), owner, *given]
+    return tracer.apply(protocols.discard, call)
+
+
+def _set_on_class(tracer: Tracer, owner: Value, name: str, value: Value) -> Value:
+    attribute, cls = lookup(tracer, owner.cls, name), tracer.fix(owner)
+    if attribute is not EMPTY and _is_data_descriptor(tracer, attribute):
+        return _set_through(tracer, attribute, owner, value)
+    namespace = Value(classes.namespace_of(cls))
+    entries = entries_of(tracer, namespace)
+    # Special names also change the class's native slots.
+    if name.startswith("__") or classes.is_constant_class(cls):
+        raise Unmodelled
+    if value is EMPTY and entries.get(tracer, Value(name)) is EMPTY:
+        raise Unmodelled
+    entries.put(tracer, Value(name), value)
+    tracer.class_attributes.clear()
+    if value is EMPTY:
+        tracer.effects.append((type.__delattr__, (owner, Value(name))))
+    else:
+        tracer.effects.append((type.__setattr__, (owner, Value(name), value)))
+    return NONE
+
+
+_NATIVE_STORES = {
+    _GENERIC_SETATTR: _set_on_instance,
+    classes.slot_of(type, classes.SETATTR_SLOT): _set_on_class,
+}
+
+
+def _change(tracer: Tracer, method: str, owner: Value, name: Value, *given: Value) -> Value:
+    name_of(tracer, name)
+    setter = lookup(tracer, tracer.type_of(owner), method)
+    if setter.cls is types.WrapperDescriptorType:
+        return tracer.call(setter, [owner, name, *given], {})
+    call = [Value(protocols.call_special), owner, Value(method), name, *given]
+    return tracer.apply(protocols.discard, call)
+
+
+@models(setattr)
+def set_attribute(tracer: Tracer, owner: Value, name: Value, value: Value) -> Value:
+    return _change(tracer, "__setattr__", owner, name, value)
+
+
+@models(delattr)
+def delete_attribute(tracer: Tracer, owner: Value, name: Value) -> Value:
+    return _change(tracer, "__delattr__", owner, name)
+
+
+_ARITIES = {"__getattribute__": 2, "__setattr__": 3, "__delattr__": 2}
+
+
+def _is_accessor(function: Any) -> bool:
+    return type(function) is types.WrapperDescriptorType and function.__name__ in _ARITIES
+
+
+def _access(tracer: Tracer, wrapper: Any, args: Sequence[Value], keywords: Any) -> Value:
+    """`object.__getattribute__`, `type.__setattr__` and the like."""
+    if keywords or len(args) != _ARITIES[wrapper.__name__]:
+        raise Unmodelled
+    owner, name = args[0], name_of(tracer, args[1])
+    if not issubclass(tracer.type_of(owner), wrapper.__objclass__):
+        raise Unmodelled
+    if wrapper.__name__ == "__getattribute__":
+        find = _native_lookup(wrapper)
+        found = EMPTY if find is None else find(tracer, owner, name)
+        if found is EMPTY and find is _of_instance:
+            message = f"'{primitives.type_name(owner.cls)}' object has no attribute '{name}'"
+            raise tracer.failure(AttributeError, message)
+        if found is EMPTY:
+            raise Unmodelled
+        return finish(tracer, found)
+    change = _NATIVE_STORES.get(classes.slot_of(wrapper.__objclass__, classes.SETATTR_SLOT))
+    if change is None or (change is _set_on_instance and issubclass(owner.cls, type)):
+        raise Unmodelled
+    return change(tracer, owner, name, args[2] if len(args) == 3 else EMPTY)
+
+
+FAMILIES.append((_is_accessor, _access))
+
+
+@models(vars)
+def variables_of(tracer: Tracer, owner: Value = EMPTY) -> Value:
+    if owner is EMPTY:
+        return tracer.apply(locals, [])
+    if not _dict_offset(tracer.type_of(owner)):
+        raise Unmodelled
+    return tracer.apply(getattr, [owner, Value("__dict__")])
+
+
+@models(super)
+def make_super(tracer: Tracer, after: Value = EMPTY, instance: Value = EMPTY) -> Value:
+    if after is EMPTY:
+        after, instance = tracer.super_arguments(tracer.frames[-1])
+    if instance is EMPTY or not issubclass(after.cls, type):
+        raise Unmodelled
+    start, cls = tracer.fix(after), tracer.type_of(instance)
+    if issubclass(cls, type) and classes.is_subtype(tracer, tracer.fix(instance), start):
+        cls = instance.real
+    elif not classes.is_subtype(tracer, cls, start):
+        raise Unmodelled
+    return new_object(super, __thisclass__=after, __self__=instance, __self_class__=Value(cls))
+
+
+@models(operator.is_)
+def same_object(tracer: Tracer, left: Value, right: Value) -> Value:
+    return Value(tracer.identical(left, right))
+
+
+@models(operator.is_not)
+def other_object(tracer: Tracer, left: Value, right: Value) -> Value:
+    return Value(not tracer.identical(left, right))

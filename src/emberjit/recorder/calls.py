@@ -1,0 +1,273 @@
+"""Calls: Python functions are inlined, and natives are looked up in the tables."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import types
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from emberjit.bytecode import Program, UnknownBytecodeError, primitives, program_of
+from emberjit.interpreter.frames import EMPTY, Frame, Status, bind, is_hidden
+from emberjit.interpreter.twins import TWINS, generators, protocols
+from emberjit.recorder import classes, fields
+from emberjit.recorder.attributes import call_special
+from emberjit.recorder.mappings import entries_of, new_dict
+from emberjit.recorder.plain_data import as_builtin, compute
+from emberjit.recorder.reasons import LIMITS, Unmodelled
+from emberjit.recorder.sequences import all_items, items_of, new_tuple
+from emberjit.recorder.table import FAMILIES, MODELS, PURE, General, is_opaque
+from emberjit.recorder.tracer import Tracer
+from emberjit.recorder.values import ATOMS, Value, new_object
+
+Args = Sequence[Value]
+Keywords = Mapping[str, Value]
+
+_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
+_families: dict[object, General | None] = {}
+# Programs that have run past a limit, and are called natively from then on.
+ABANDONED: weakref.WeakSet[Program] = weakref.WeakSet()
+
+
+def dispatch(tracer: Tracer, function: Value, args: Args, keywords: Keywords) -> Value:
+    cls = function.cls
+    if cls is types.FunctionType:
+        if function.real in MODELS or function.real in PURE or function.real in TWINS:
+            return call_native(tracer, tracer.fix(function), args, keywords)
+        return inline(tracer, function, args, keywords)
+    if cls is types.MethodType or (cls in _BOUND and function.unbuilt):
+        target, instance = (fields.get(tracer, function, n) for n in ("__func__", "__self__"))
+        return tracer.call(target, [instance, *args], keywords)
+    if cls in _DESCRIPTORS:
+        tracer.type_of(function)
+        if not args or not issubclass(tracer.type_of(args[0]), function.real.__objclass__):
+            raise Unmodelled
+        return call_native(tracer, tracer.fix(function), args, keywords)
+    if cls in _BOUND:
+        return _call_builtin(tracer, function, args, keywords)
+    tracer.type_of(function)
+    if issubclass(cls, type) and classes.inherits(tracer, cls, "__call__", vars(type)["__call__"]):
+        return instantiate(tracer, function, args, keywords)
+    method = classes.lookup(tracer, cls, "__call__")
+    if method is EMPTY or (method.cls in _DESCRIPTORS and not is_known(method.real)):
+        raise Unmodelled
+    if tracer.type_of(method) is types.FunctionType or method.cls in _DESCRIPTORS:
+        return tracer.call(method, [function, *args], keywords)
+    return call_special(tracer, function, "__call__", *args, **keywords)
+
+
+def is_known(native: object) -> bool:
+    return native in MODELS or native in TWINS or native in PURE or bool(_family_of(native))
+
+
+def _family_of(native: object) -> General | None:
+    # Only what belongs to a class or a module is remembered, so that no instance is kept alive.
+    if native not in _families:
+        family = next((model for test, model in FAMILIES if test(native)), None)
+        if type(native) not in _DESCRIPTORS and family is None:
+            return None
+        _families[native] = family
+    return _families[native]
+
+
+def _call_builtin(tracer: Tracer, function: Value, args: Args, keywords: Keywords) -> Value:
+    real = function.real
+    if is_known(real):
+        if not function.fixed:
+            # A method bound to a class or a descriptor is a new object at each access.
+            stable = real.__self__ is None or isinstance(real.__self__, types.ModuleType)
+            tracer.trace.guard(operator.is_ if stable else operator.eq, function.node, real)
+        return call_native(tracer, real, args, keywords)
+    tracer.type_of(function)
+    for base in type(real.__self__).__mro__:
+        descriptor = vars(base).get(real.__name__)
+        if type(descriptor) in _DESCRIPTORS and is_known(descriptor):
+            if descriptor.__get__(real.__self__) != real:
+                continue
+            instance = fields.get(tracer, function, "__self__")
+            tracer.type_of(instance)
+            if not function.fixed:
+                rebound = tracer.trace.step(descriptor.__get__, (instance.operand,))
+                tracer.trace.guard(operator.eq, function.node, rebound)
+            return tracer.call(Value(descriptor), [instance, *args], keywords)
+    raise Unmodelled
+
+
+def call_native(tracer: Tracer, native: Any, args: Args, keywords: Keywords) -> Value:
+    """By the first that takes the call: a model, purity, a twin, or a family's model."""
+    entry = MODELS.get(native)
+    if entry is not None and entry.accepts(args, keywords):
+        result = entry.model(tracer, *args, **keywords)
+        if result is not None:
+            return result
+    twin = TWINS.get(native)
+    if native in PURE or getattr(native, "__objclass__", None) in ATOMS:
+        try:
+            return compute(tracer, native, _unwrapped(tracer, native, args), keywords)
+        except Unmodelled:
+            if twin is None:
+                raise
+    if isinstance(twin, type):
+        if not _fits(vars(twin)["__init__"], [Value(None), *args], keywords):
+            raise Unmodelled
+        return _initialize(tracer, new_object(twin), args, keywords)
+    if twin is not None:
+        return inline(tracer, Value(twin), args, keywords)
+    family = _family_of(native)
+    result = None if family is None else family(tracer, native, args, keywords)
+    if result is None:
+        raise Unmodelled
+    return result
+
+
+def _unwrapped(tracer: Tracer, native: Any, args: Args) -> Args:
+    """A built-in's method sees an instance of a subclass as the built-in that it is."""
+    if type(native) in _DESCRIPTORS and native.__name__ not in ("__reduce__", "__sizeof__"):
+        return [as_builtin(tracer, args[0]), *args[1:]]
+    return args
+
+
+def _fits(function: types.FunctionType, args: Args, keywords: Keywords) -> bool:
+    binding = bind(program_of(function.__code__), args, keywords)
+    required = function.__code__.co_argcount - len(function.__defaults__ or ())
+    return binding is not None and all(arg is not EMPTY for arg in binding.named[:required])
+
+
+def _initialize(tracer: Tracer, instance: Value, args: Args, keywords: Keywords) -> Value:
+    return tracer.apply(protocols.initialize, [instance, new_tuple(args), new_dict(keywords)])
+
+
+def instantiate(tracer: Tracer, callee: Value, args: Args, keywords: Keywords) -> Value:
+    """What `type.__call__` does."""
+    cls = callee.real
+    if classes.is_constant_class(cls) and (cls in MODELS or cls in TWINS or cls in PURE):
+        return call_native(tracer, tracer.fix(callee), args, keywords)
+    create, initialize = (primitives.lookup(cls, name) for name in ("__new__", "__init__"))
+    if type(create) is types.BuiltinFunctionType and type(initialize) is not types.FunctionType:
+        if not is_known(create):
+            raise Unmodelled
+    tracer.fix(callee)
+    if type(initialize) is types.FunctionType and classes.inherits(
+        tracer, cls, "__new__", object.__new__
+    ):
+        return _initialize(tracer, allocate(tracer, cls), args, keywords)
+    return tracer.call(Value(protocols.construct), [callee, *args], keywords)
+
+
+def allocate(tracer: Tracer, cls: type, content: Any = None) -> Value:
+    """A new instance with nothing in it. One that has a finalizer must really exist."""
+    if classes.lookup(tracer, cls, "__del__") is not EMPTY:
+        raise Unmodelled
+    if has_flag(tracer, cls, inspect.TPFLAGS_IS_ABSTRACT):
+        raise Unmodelled
+    return new_object(cls, content)
+
+
+def has_flag(tracer: Tracer, cls: type, flag: int) -> bool:
+    found = primitives.has_flag(cls, flag)
+    # Only abstract base classes change flags: their own, and those of classes they register.
+    if not classes.is_constant_class(cls) and (type(cls) is not type or flag < 1 << 7):
+        tracer.fix(tracer.load(found, primitives.has_flag, cls, flag))
+    return found
+
+
+def inline(tracer: Tracer, function: Value, args: Args, keywords: Keywords) -> Value:
+    """Enter a Python function. A call that would be a TypeError is made natively."""
+    if function.fixed and is_hidden(function.real.__globals__):
+        real = function.real
+        code, namespace = real.__code__, real.__globals__
+
+        def part(name: str) -> Value:
+            return Value(getattr(real, name))
+
+    else:
+
+        def part(name: str) -> Value:
+            return fields.get(tracer, function, name)
+
+        code, namespace = tracer.fix(part("__code__")), tracer.fix(part("__globals__"))
+        if not is_hidden(namespace) and (
+            is_opaque(namespace.get("__name__"), code.co_qualname)
+            or len(tracer.frames) > LIMITS.inlined_frames
+            or not code.co_flags & inspect.CO_OPTIMIZED
+        ):
+            raise Unmodelled
+    try:
+        program = program_of(code)
+    except UnknownBytecodeError:
+        raise Unmodelled from None
+    binding = bind(program, args, keywords)
+    if binding is None or program in ABANDONED:
+        raise Unmodelled
+    variables = binding.named
+    if EMPTY in variables:
+        _fill_defaults(tracer, program, variables, part)
+    if program.flags & inspect.CO_VARARGS:
+        variables.append(new_tuple(binding.extra))
+    if program.flags & inspect.CO_VARKEYWORDS:
+        variables.append(new_dict(binding.extra_keywords))
+    variables += [EMPTY] * (len(program.variables) - len(variables) - program.free)
+    if program.free:
+        closure = part("__closure__")
+        closure.typed = True
+        cells = items_of(tracer, closure)
+        for index in range(program.free):
+            variables.append(cell := cells.item(tracer, Value(index)))
+            cell.typed = True
+    frame = Frame(program, namespace, variables)
+    if not program.resumable:
+        tracer.frames.append(frame)
+        return EMPTY
+    return _new_generator(tracer, frame, function)
+
+
+def _fill_defaults(
+    tracer: Tracer, program: Program, variables: list[Value], part: Callable[[str], Value]
+) -> None:
+    for index, value in enumerate(variables):
+        if value is not EMPTY:
+            continue
+        positional = index < program.positional
+        defaults = part("__defaults__" if positional else "__kwdefaults__")
+        if defaults.real is None:
+            raise Unmodelled
+        if positional:
+            given = all_items(tracer, defaults)
+            if program.positional - index <= len(given):
+                value = given[index - program.positional]
+        elif defaults.fixed:
+            real = defaults.real.get(program.variables[index], EMPTY)
+            value = EMPTY if real is EMPTY else Value(real)
+        else:
+            value = entries_of(tracer, defaults).get(tracer, Value(program.variables[index]))
+        if value is EMPTY:
+            raise Unmodelled
+        variables[index] = value
+
+
+def _new_generator(tracer: Tracer, frame: Frame[Value], function: Value) -> Value:
+    flags = frame.program.flags
+    generator = generator_for(
+        tracer, types.CoroutineType if flags & inspect.CO_COROUTINE else types.GeneratorType, frame
+    )
+    assert generator.shadow is not None
+    code = Value(function.real.__code__) if function.fixed else fields.get(tracer, function, "__code__")
+    generator.shadow.fields.update(function=function, gi_code=code, cr_code=code)
+    if flags & inspect.CO_ASYNC_GENERATOR:
+        return new_object(generators.AsyncGenerator, body=generator)
+    return generator
+
+
+def generator_for(tracer: Tracer, cls: type, frame: Frame[Value]) -> Value:
+    """The value of a generator. When the program drops it, so do we, and it is closed in time."""
+    generator = new_object(cls, frame)
+    weakref.finalize(generator, _note_dropped, tracer.dropped, frame).atexit = False
+    return generator
+
+
+def _note_dropped(dropped: list[Frame[Value]], frame: Frame[Value]) -> None:
+    if frame.status is Status.SUSPENDED and frame.current.handler is not None:
+        dropped.append(frame)

@@ -1,0 +1,45 @@
+"""What a site's earlier recordings saw, which decides the numbers that are run-time values."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from emberjit.ir.nodes import Operand, Slot, Step
+from emberjit.recorder.values import ATOMS
+
+
+class History:
+    """Origins are told apart by a hash of their path. A collision only costs speed."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, tuple[int, ...]] = {}
+        self._promoted: set[Hashable] = set()
+
+    def promote(self, key: Hashable) -> None:
+        self._promoted.add(key)
+
+    def observe(self, key: Hashable, value: object) -> Hashable | None:
+        """None while an origin has always had this value.
+
+        After that, a token that is the same for origins that have had the same values all along.
+        """
+        mark = hash(repr(value)) if type(value) in (int, float, complex) else hash(value)
+        seen = self._seen.get(key, ())
+        if not seen or seen[-1] != mark:
+            self._seen[key] = seen = (*seen[-3:], mark)
+        return seen if len(seen) > 1 or key in self._promoted else None
+
+
+def origin_key(operand: Operand) -> int:
+    """The same in every recording that reaches a value by the same path."""
+    if isinstance(operand, Step):
+        return hash((operand.function, *map(origin_key, operand.args)))
+    if isinstance(operand, Slot):
+        return slot_key(operand.index)
+    if type(operand) in ATOMS:
+        return hash(operand)
+    return id(operand) if isinstance(operand, dict | type) else 0
+
+
+def slot_key(index: int) -> int:
+    return hash(("slot", index))

@@ -1,0 +1,350 @@
+"""The entries of dicts and sets.
+
+Entries are filed under a *key*: the object itself for an atom or a class, its shadow for an object
+that is compared by identity, `Changing` for a run-time number or string, and a tuple of keys for a
+tuple. Anything whose hash or equality runs Python is left to native calls.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from emberjit.bytecode.primitives import MISSING, lookup
+from emberjit.interpreter.frames import EMPTY
+from emberjit.ir.nodes import Node, Operand, hint_of
+from emberjit.ir.predicates import lacks
+from emberjit.ir.sizes import Expression
+from emberjit.recorder.reasons import LIMITS, Unmodelled
+from emberjit.recorder.sequences import all_items
+from emberjit.recorder.tracer import Tracer
+from emberjit.recorder.values import ATOMS, NONE, Shadow, Value, new_object
+
+# `__hash__` methods, beside `object`'s, under which an object equals only itself.
+HASHED_BY_IDENTITY: set[object] = set()
+
+
+@dataclass(frozen=True)
+class Changing:
+    operand: Node | Expression
+
+
+def key_of(tracer: Tracer, value: Value) -> Hashable:
+    cls = value.cls
+    if cls is str and value.fixed:
+        return value.real  # type: ignore[no-any-return]
+    if cls in ATOMS:
+        if value.real != value.real:
+            raise Unmodelled
+        operand = tracer.scalar(value)
+        return Changing(operand) if isinstance(operand, Node | Expression) else operand
+    hashing, equality = lookup(cls, "__hash__"), lookup(cls, "__eq__")
+    if hashing is tuple.__hash__ and equality is tuple.__eq__:
+        return tuple(_constant_key(tracer, item) for item in all_items(tracer, value))
+    if hashing in HASHED_BY_IDENTITY or (hashing is object.__hash__ and equality is object.__eq__):
+        if issubclass(cls, type | int | str) and not value.unbuilt:
+            return tracer.fix(value)  # type: ignore[no-any-return]
+        shadow = tracer.shadow(value)
+        shadow.keyed = True
+        return shadow
+    if not value.unbuilt and cls is type(len):
+        return tracer.fix(value)  # type: ignore[no-any-return]
+    raise Unmodelled
+
+
+def _constant_key(tracer: Tracer, value: Value) -> Hashable:
+    key = key_of(tracer, value)
+    if isinstance(key, Changing):
+        raise Unmodelled
+    return key
+
+
+def _spell(key: Any) -> tuple[Operand, Any]:
+    """A key as an operand and as it really is; MISSING if it has an object of the segment's."""
+    if isinstance(key, Changing):
+        return key.operand, hint_of(key.operand)
+    if isinstance(key, Shadow):
+        source = key.source
+        return (MISSING, MISSING) if source is None or source.late else (source.operand, source.real)
+    if type(key) is tuple:
+        parts = [_spell(part) for part in key]
+        if any(real is MISSING for _, real in parts):
+            return MISSING, MISSING
+        return tuple(operand for operand, _ in parts), tuple(real for _, real in parts)
+    return key, key
+
+
+def _is_constant(key: object) -> bool:
+    return all(map(_is_constant, key)) if type(key) is tuple else type(key) in ATOMS
+
+
+class Entries:
+    """`known` maps keys to (key, value) pairs in order; it is None while only some were read.
+
+    Until then, `read` has what the container held on entry, `changed` the latest writes, and `log`
+    all of them, from which the order follows. EMPTY stands for an absent entry. A set's values
+    are None, and its `mirror` is a real set with the same history, while that can be had.
+    """
+
+    __slots__ = (
+        "base",
+        "changed",
+        "inspected",
+        "known",
+        "log",
+        "mirror",
+        "read",
+        "source",
+        "unsteady",
+    )
+
+    def __init__(self, base: type, source: Value | None = None) -> None:
+        self.base = base
+        self.source = source
+        self.known: dict[Any, tuple[Value, Value]] | None = None if source else {}
+        self.read: dict[Any, Value] = {}
+        self.changed: dict[Any, Value] = {}
+        self.log: list[tuple[Any, Value, Value]] = []
+        self.mirror: set[Any] | None = set() if source is None and self.is_set else None
+        # Whether anything depends on all the keys, and whether a key is a run-time value.
+        self.inspected = False
+        self.unsteady = False
+
+    @property
+    def is_set(self) -> bool:
+        return self.base is set or self.base is frozenset
+
+    def parts(self) -> list[Value]:
+        return [part for pair in (self.known or {}).values() for part in pair]
+
+    def get(self, tracer: Tracer, key: Value) -> Value:
+        filed = key_of(tracer, key)
+        if self.unsteady or type(filed) is Changing:
+            if self.source is not None and not self.changed:
+                self.inspected = True
+                return self._on_entry(tracer, filed)
+            filed = self._find(tracer, filed)
+        return self._get(tracer, filed)
+
+    def _get(self, tracer: Tracer, filed: Any) -> Value:
+        if self.known is not None:
+            pair = self.known.get(filed)
+            return EMPTY if pair is None else pair[1]
+        if filed in self.changed:
+            return self.changed[filed]
+        return self._on_entry(tracer, filed)
+
+    def put(self, tracer: Tracer, key: Value, value: Value) -> None:
+        """Set an entry, or delete it for EMPTY."""
+        filed = key_of(tracer, key)
+        if self.unsteady or type(filed) is Changing:
+            filed = self._find(tracer, filed)
+            self.unsteady = self.inspected = True
+        if self.source is not None:
+            self.changed[filed] = value
+        if self.known is None:
+            self.log.append((filed, key, value))
+        else:
+            _apply(self.known, filed, key, value)
+        if self.mirror is not None:
+            if not _is_constant(filed):
+                self.mirror = None
+            else:
+                (self.mirror.discard if value is EMPTY else self.mirror.add)(filed)
+
+    def _find(self, tracer: Tracer, filed: Any) -> Any:
+        """The key in use that equals this one, where either may be a run-time value."""
+        present = self.changed if self.known is None else self.known
+        if filed in present:
+            return filed
+        changing = type(filed) is Changing
+        rivals = [
+            key
+            for key in present
+            if type(key) is Changing or (changing and isinstance(key, int | float | str | bytes))
+        ]
+        if len(rivals) > LIMITS.compared_keys or not isinstance(
+            _spell(filed)[1], int | float | str | bytes
+        ):
+            if changing:
+                raise Unmodelled
+            return filed
+        operand, real = _spell(filed)
+        for rival in rivals:
+            other, other_real = _spell(rival)
+            same = real == other_real
+            if tracer.decide(Value(same, tracer.trace.step(operator.eq, (operand, other)))):
+                return rival
+        return filed
+
+    def _on_entry(self, tracer: Tracer, filed: Any) -> Value:
+        value = self.read.get(filed)
+        if value is None:
+            value = self.read[filed] = self._load(tracer, filed)
+        return value
+
+    def _load(self, tracer: Tracer, filed: Any) -> Value:
+        source = self.source
+        assert source is not None
+        operand, real = (filed, filed) if type(filed) is str else _spell(filed)
+        if real is MISSING:
+            return EMPTY
+        container, exact = source.operand, source.cls is self.base
+        contains = operator.contains if exact else lookup(self.base, "__contains__")
+        present = contains(source.real, real)
+        if source.fixed and self.base is frozenset and type(filed) is not Changing:
+            if _is_constant(filed):
+                return NONE if present else EMPTY
+        elif present and exact and not self.is_set:
+            return tracer.load(source.real[real], operator.getitem, container, operand, required=True)
+        if type(filed) is Changing and filed.operand.late:
+            tracer.decide(Value(present, filed.operand))
+        if present:
+            tracer.trace.guard(contains, container, operand)
+            if self.is_set:
+                return NONE
+            return tracer.load(dict.get(source.real, real), dict.get, container, operand)
+        if exact:
+            tracer.trace.guard(lacks, container, operand)
+        else:
+            tracer.trace.guard(operator.not_, tracer.trace.step(contains, (container, operand)))
+        return EMPTY
+
+    def length(self, tracer: Tracer) -> Value:
+        if self.known is not None:
+            return Value(len(self.known))
+        length = self._entry_length(tracer)
+        grown = sum(
+            (value is not EMPTY) - (self._on_entry(tracer, filed) is not EMPTY)
+            for filed, value in self.changed.items()
+        )
+        return tracer.size(tracer.scalar(length) + grown)
+
+    def _entry_length(self, tracer: Tracer) -> Value:
+        source = self.source
+        assert source is not None
+        self.inspected = True
+        measure = len if source.cls is self.base else lookup(self.base, "__len__")
+        return tracer.load(measure(source.real), measure, source.operand)
+
+    def is_empty(self, tracer: Tracer) -> Value | None:
+        """Decided at once, for an exact container that is as it was on entry."""
+        source = self.source
+        if source is None or self.known is not None or self.changed or source.cls is not self.base:
+            return None
+        self.inspected = True
+        tracer.trace.guard(operator.truth if source.real else operator.not_, source.operand)
+        if not source.real:
+            self.known = {}
+        return Value(not source.real)
+
+    def all(self, tracer: Tracer) -> dict[Any, tuple[Value, Value]]:
+        if self.known is None:
+            known = self._all_on_entry(tracer)
+            if self.unsteady and self.log:
+                raise Unmodelled
+            for filed, key, value in self.log:
+                _apply(known, filed, key, value)
+            self.known = known
+        return self.known
+
+    def _all_on_entry(self, tracer: Tracer) -> dict[Any, tuple[Value, Value]]:
+        source = self.source
+        assert source is not None
+        self.inspected = True
+        listing = _LISTINGS[self.base]
+        if lookup(self.base, "__len__")(source.real) > LIMITS.container_items:
+            raise Unmodelled
+        reals = listing(source.real)
+        if source.fixed and self.base is frozenset:
+            keys = list(map(Value, reals))
+        else:
+            listed = tracer.load(reals, listing, source.operand)
+            if all(type(real) is str for real in reals):
+                tracer.trace.guard(operator.eq, listed.node, Value(reals).operand)
+                keys = list(map(Value, reals))
+            else:
+                listed.typed = True
+                keys = all_items(tracer, listed)
+        known = {}
+        for key in keys:
+            filed = key_of(tracer, key)
+            self.unsteady |= type(filed) is Changing
+            value = NONE if self.is_set else self.read.get(filed)
+            if value is None:
+                real = dict.get(source.real, key.real)
+                value = tracer.load(real, dict.get, source.operand, key.operand)
+            known[filed] = key, value
+        return known
+
+    def keys(self, tracer: Tracer) -> list[Value]:
+        known = self.all(tracer)
+        if not self.is_set or (self.source is not None and not self.changed) or len(known) < 2:
+            return [key for key, _ in known.values()]
+        if self.mirror is None:
+            raise Unmodelled
+        return [known[filed][0] for filed in self.mirror]
+
+
+def _apply(known: dict[Any, tuple[Value, Value]], filed: Any, key: Value, value: Value) -> None:
+    if value is EMPTY:
+        known.pop(filed, None)
+    else:
+        known[filed] = known[filed][0] if filed in known else key, value
+
+
+def _listing(base: Any) -> Callable[[Any], tuple[Any, ...]]:
+    def keys(container: Any) -> tuple[Any, ...]:
+        return tuple(base.__iter__(container))
+
+    return keys
+
+
+_LISTINGS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
+    base: _listing(base) for base in (OrderedDict, dict, set, frozenset)
+}
+
+
+def base_of(cls: type) -> type | None:
+    return next((base for base in _LISTINGS if issubclass(cls, base)), None)
+
+
+def entries_of(tracer: Tracer, value: Value) -> Entries:
+    shadow = value.shadow or tracer.shadow(value)
+    content = shadow.content
+    if type(content) is not Entries:
+        base = base_of(value.cls)
+        if base is None:
+            raise Unmodelled
+        content = shadow.content = Entries(base, shadow.source)
+    return content
+
+
+def store(tracer: Tracer, mapping: Value, key: Value, value: Value) -> None:
+    """Set an entry, or for EMPTY delete one that is there, with the effect that goes with it."""
+    entries = entries_of(tracer, mapping)
+    entries.put(tracer, key, value)
+    if entries.source is None:
+        return
+    shadow = tracer.shadow(mapping)
+    if entries.is_set:
+        tracer.effect(shadow, set.discard if value is EMPTY else set.add, key)
+    elif value is EMPTY:
+        tracer.effect(shadow, lookup(entries.base, "__delitem__"), key)
+    else:
+        tracer.effect(shadow, lookup(entries.base, "__setitem__"), key, value)
+
+
+def new_mapping(cls: type = dict) -> Value:
+    base = base_of(cls)
+    assert base is not None
+    return new_object(cls, Entries(base))
+
+
+def new_dict(named: Mapping[str, Value] | Iterable[tuple[str, Value]]) -> Value:
+    entries = Entries(dict)
+    entries.known = {name: (Value(name), value) for name, value in dict(named).items()}
+    return new_object(dict, entries)

@@ -1,0 +1,113 @@
+"""Natives of the standard library that models and their frameworks reach on every call."""
+
+from __future__ import annotations
+
+import contextvars
+import enum
+import os
+import re
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from emberjit.interpreter.frames import EMPTY
+from emberjit.recorder.mappings import HASHED_BY_IDENTITY
+from emberjit.recorder.reasons import Unmodelled
+from emberjit.recorder.table import PURE, models
+from emberjit.recorder.tracer import Tracer
+from emberjit.recorder.values import Value, new_object
+
+HASHED_BY_IDENTITY.add(vars(enum.Enum)["__hash__"])
+PURE.update((os.fspath, sys.intern, sys.getfilesystemencoding, str.maketrans))
+PURE.update(
+    getattr(owner, name)
+    for owner in (re, re.Pattern)
+    for name in ("match", "fullmatch", "search", "findall", "split", "sub")
+)
+PURE.update((re.compile, re.escape, re.Match.group, re.Match.groups, re.Match.__getitem__))
+
+
+def reads_state(*functions: Callable[[], Any]) -> None:
+    """Functions without arguments whose result no segment changes."""
+    for function in functions:
+        models(function)(_reader(function))
+
+
+def _reader(function: Callable[[], Any]) -> Callable[[Tracer], Value]:
+    def read(tracer: Tracer) -> Value:
+        return tracer.load(function(), function)
+
+    return read
+
+
+reads_state(threading.get_ident, os.getpid, sys.getrecursionlimit)
+
+
+@models(weakref.ref.__call__)
+def dereference(tracer: Tracer, reference: Value) -> Value:
+    return tracer.load(weakref.ref.__call__(reference.real), weakref.ref.__call__, reference.operand)
+
+
+def _variable_value(tracer: Tracer, variable: Value) -> Value:
+    """What a context variable is set to, or UNSET."""
+    shadow = tracer.shadow(variable)
+    if "value" not in shadow.fields:
+        get = contextvars.ContextVar.get
+        value = tracer.load(get(variable.real, UNSET), get, variable.operand, UNSET)
+        shadow.fields["value"] = value
+    return shadow.fields["value"]
+
+
+UNSET = object()
+
+
+@models(contextvars.ContextVar.get)
+def get_variable(tracer: Tracer, variable: Value, default: Value = EMPTY) -> Value:
+    value = _variable_value(tracer, variable)
+    if not tracer.is_object(value, UNSET):
+        return value
+    if default is not EMPTY:
+        return default
+    try:
+        real = variable.real.get()
+    except LookupError:
+        raise Unmodelled from None
+    return tracer.load(real, contextvars.ContextVar.get, variable.operand, required=True)
+
+
+@models(contextvars.ContextVar.set)
+def set_variable(tracer: Tracer, variable: Value, value: Value) -> Value:
+    """The token stands for the effect, which is dropped if the segment also resets it."""
+    before = _variable_value(tracer, variable)
+    tracer.shadow(variable).fields["value"] = value
+    tracer.shadow(variable).written = True
+    token = new_object(contextvars.Token, variable=variable, value=value, before=before)
+    tracer.effects.append((made, (token,)))
+    return token
+
+
+def made(token: object) -> None:
+    """An effect that only needs its argument built."""
+
+
+@models(contextvars.ContextVar.reset)
+def reset_variable(tracer: Tracer, variable: Value, token: Value) -> Value:
+    pending = [i for i, (function, _) in enumerate(tracer.effects) if function is made]
+    if not pending or tracer.effects[pending[-1]][1][0] is not token:
+        raise Unmodelled
+    parts = tracer.shadow(token).fields
+    if not tracer.identical(parts["variable"], variable):
+        raise Unmodelled
+    del tracer.effects[pending[-1]]
+    tracer.shadow(variable).fields["value"] = parts["before"]
+    parts["used"] = Value(True)
+    return Value(None)
+
+
+def token_for(variable: contextvars.ContextVar[Any], value: Any, used: bool) -> Any:
+    token = variable.set(value)
+    if used:
+        variable.reset(token)
+    return token

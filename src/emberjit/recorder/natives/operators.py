@@ -1,0 +1,342 @@
+"""Operators, truth and conversions: which special method runs, and in which order."""
+
+from __future__ import annotations
+
+import operator
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from emberjit.bytecode.primitives import MISSING
+from emberjit.interpreter.frames import EMPTY
+from emberjit.interpreter.twins import containers, protocols
+from emberjit.recorder import classes
+from emberjit.recorder.attributes import call_special
+from emberjit.recorder.calls import is_known
+from emberjit.recorder.classes import lookup
+from emberjit.recorder.mappings import base_of, entries_of
+from emberjit.recorder.natives.numbers import COMPARISONS, arithmetic, negated
+from emberjit.recorder.plain_data import TUPLES, as_builtin, compute
+from emberjit.recorder.reasons import Unmodelled
+from emberjit.recorder.sequences import all_items, items_of, new_list, new_tuple
+from emberjit.recorder.table import FAMILIES, models
+from emberjit.recorder.tracer import Tracer
+from emberjit.recorder.values import ATOMS, FALSE, TRUE, Value, boolean
+
+
+class Operator(NamedTuple):
+    function: Callable[..., Any]
+    symbol: str
+    method: str
+    reflected: str
+
+
+def _arithmetic(name: str, symbol: str) -> Operator:
+    return Operator(getattr(operator, f"__{name}__"), symbol, f"__{name}__", f"__r{name}__")
+
+
+_NAMES = "add + sub - mul * truediv / floordiv // mod % matmul @ and & or | xor ^ lshift << rshift >>"
+ARITHMETIC = [_arithmetic(*pair) for pair in zip(_NAMES.split()[::2], _NAMES.split()[1::2])]
+ARITHMETIC.append(_arithmetic("pow", "** or pow()"))
+ORDERINGS = [
+    Operator(getattr(operator, name), symbol, f"__{name}__", f"__{reflected}__")
+    for name, symbol, reflected in [
+        ("eq", "==", "eq"),
+        ("ne", "!=", "ne"),
+        ("lt", "<", "gt"),
+        ("le", "<=", "ge"),
+        ("gt", ">", "lt"),
+        ("ge", ">=", "le"),
+    ]
+]
+_BUILTINS = (int, float, complex, str, bytes, list, tuple, dict, set, frozenset)
+_NUMBERS = (int, float, complex)
+# Classes whose operators never decline a number or one of their own. Torch adds its tensors.
+NUMERIC: set[type] = set()
+
+
+def _family(cls: type) -> type | None:
+    found = next((base for base in _BUILTINS if issubclass(cls, base)), None)
+    return float if found in _NUMBERS else set if found is frozenset else found
+
+
+def _is_builtin(method: Value) -> bool:
+    return method.cls is types.WrapperDescriptorType and (
+        method.real.__objclass__ is object
+        or method.real.__objclass__ in ATOMS
+        or _family(method.real.__objclass__) is not None
+    )
+
+
+def binary(tracer: Tracer, op: Operator, left: Value, right: Value, *, in_place: bool) -> Value:
+    if left.cls in ATOMS and right.cls in ATOMS:
+        return arithmetic(tracer, op.function, left, right)
+    ours, theirs = tracer.type_of(left), tracer.type_of(right)
+    attempts = [(left, op.method, right)]
+    compares = op.function in COMPARISONS
+    if compares or ours is not theirs:
+        attempts.append((right, op.reflected, left))
+        if ours is not theirs and classes.is_subtype(tracer, theirs, ours):
+            override, inherited = (lookup(tracer, cls, op.reflected) for cls in (theirs, ours))
+            if compares or inherited is EMPTY or override.real is not inherited.real:
+                attempts.reverse()
+    if in_place:
+        attempts.insert(0, (left, f"__i{op.method[2:]}", right))
+    if {ours, theirs} <= NUMERIC | {int, float, bool}:
+        for owner, name, other in attempts:
+            if owner.cls in NUMERIC and lookup(tracer, owner.cls, name) is not EMPTY:
+                return call_special(tracer, owner, name, other)
+    methods = [lookup(tracer, owner.cls, name) for owner, name, _ in attempts]
+    attempts = [attempt for attempt, method in zip(attempts, methods) if method is not EMPTY]
+    methods = [method for method in methods if method is not EMPTY]
+    if all(map(_is_builtin, methods)):
+        for method in methods:
+            tracer.fix(method)
+        return _on_builtins(tracer, op, left, right, in_place=in_place)
+    if not any(method.cls is types.FunctionType or is_known(method.real) for method in methods):
+        raise Unmodelled
+    symbol = f"{op.symbol.split()[0]}=" if in_place else op.symbol
+    packed = [new_tuple([owner, Value(name), other]) for owner, name, other in attempts]
+    return tracer.apply(protocols.operate, [Value(symbol), left, right, *packed])
+
+
+def _on_builtins(tracer: Tracer, op: Operator, left: Value, right: Value, *, in_place: bool) -> Value:
+    """An operator whose operands have only the methods of `object` and the built-in types."""
+    function, ours, theirs = op.function, _family(left.cls), _family(right.cls)
+    if (function is operator.eq or function is operator.ne) and (ours is None or ours is not theirs):
+        return boolean(tracer.identical(left, right) is (function is operator.eq))
+    if ours is list and in_place:
+        if function is not operator.add:
+            raise Unmodelled
+        return tracer.apply(containers.extended, [left, right])
+    if ours in (list, tuple):
+        sequence = _on_sequences(tracer, function, left, right)
+        if sequence is not None:
+            return sequence
+    if left.cls is dict and function is operator.or_ and (in_place or right.cls is dict):
+        return tracer.apply(containers.updated if in_place else containers.merged, [left, right])
+    if in_place and ours in (set, dict):
+        raise Unmodelled
+    if function is not operator.mod:
+        right = as_builtin(tracer, right)
+    left = as_builtin(tracer, left)
+    if left.cls in ATOMS and right.cls in ATOMS:
+        return arithmetic(tracer, function, left, right)
+    if left.cls is int and function is operator.mul and right.cls in (list, tuple):
+        return _on_builtins(tracer, op, right, left, in_place=False)
+    return compute(tracer, function, [left, right])
+
+
+def _on_sequences(tracer: Tracer, function: Any, left: Value, right: Value) -> Value | None:
+    is_list = issubclass(left.cls, list)
+    if function is operator.mul and right.cls is int:
+        items = all_items(tracer, left)
+        if len(items) * right.real > 100_000:
+            raise Unmodelled
+        items = items * tracer.fix(right)
+    elif _family(right.cls) is not _family(left.cls):
+        return None
+    elif function is operator.add:
+        items = all_items(tracer, left) + all_items(tracer, right)
+    elif function in COMPARISONS:
+        sides = [new_tuple(all_items(tracer, side)) for side in (left, right)]
+        if all(item.cls in ATOMS for side in sides for item in all_items(tracer, side)):
+            return compute(tracer, function, sides, total=function in (operator.eq, operator.ne))
+        return tracer.apply(containers.compare_sequences, [Value(function), left, right])
+    else:
+        return None
+    if is_list:
+        return new_list(items)
+    special = next((side.cls for side in (left, right) if side.cls in TUPLES - {tuple}), tuple)
+    if special is not tuple and (left.cls is not special or any(i.cls is not int for i in items)):
+        return None
+    return new_tuple(items, special)
+
+
+def _declare(op: Operator, function: Callable[..., Any], *, in_place: bool) -> None:
+    @models(function)
+    def operate(tracer: Tracer, left: Value, right: Value) -> Value:
+        return binary(tracer, op, left, right, in_place=in_place)
+
+
+_BY_METHOD: dict[str, tuple[Operator, bool, bool]] = {}
+for _op in ARITHMETIC + ORDERINGS:
+    _declare(_op, _op.function, in_place=False)
+    _BY_METHOD[_op.method] = _op, False, False
+for _op in ARITHMETIC:
+    _declare(_op, getattr(operator, f"__i{_op.method[2:]}"), in_place=True)
+    _BY_METHOD[_op.reflected] = _op, True, False
+    _BY_METHOD[f"__i{_op.method[2:]}"] = _op, False, True
+
+
+def _is_builtin_operator(native: Any) -> bool:
+    return _is_builtin(Value(native)) and native.__name__ in _BY_METHOD
+
+
+def _builtin_operator(
+    tracer: Tracer, method: Any, args: Sequence[Value], keywords: Mapping[str, Value]
+) -> Value:
+    """One of a built-in's own operator methods, which declines what is not of its family."""
+    if len(args) != 2 or keywords:
+        raise Unmodelled
+    op, reflected, in_place = _BY_METHOD[method.__name__]
+    ours, theirs = _family(method.__objclass__), _family(tracer.type_of(args[1]))
+    if ours is None:
+        same = op.function is operator.eq and tracer.identical(*args)
+        return TRUE if same else Value(NotImplemented)
+    if ours is not theirs and not in_place and not (ours is str and op.function is operator.mod):
+        if op.function is operator.mul and ours in (list, tuple, str):
+            raise Unmodelled
+        return Value(NotImplemented)
+    if ours is float:
+        return compute(tracer, method, [as_builtin(tracer, arg) for arg in args])
+    left, right = args[::-1] if reflected else args
+    return _on_builtins(tracer, op, left, right, in_place=in_place)
+
+
+FAMILIES.append((_is_builtin_operator, _builtin_operator))
+
+
+def _unary(function: Callable[..., Any], method: str) -> None:
+    @models(function)
+    def operate(tracer: Tracer, value: Value) -> Value:
+        if value.cls not in ATOMS:
+            return call_special(tracer, value, method)
+        if function is operator.neg:
+            return negated(tracer, value)
+        return compute(tracer, function, [value])
+
+
+for _function in (operator.neg, operator.pos, operator.invert, operator.abs, abs):
+    _unary(_function, f"__{_function.__name__}__")
+
+
+@models(operator.truth, bool)
+def truth(tracer: Tracer, value: Value = FALSE) -> Value:
+    if value.cls is bool:
+        tracer.type_of(value)
+        return value
+    if value.cls is int:
+        return arithmetic(tracer, operator.ne, value, Value(0))
+    if value.cls in ATOMS:
+        return compute(tracer, bool, [value], total=True)
+    cls = tracer.type_of(value)
+    method = lookup(tracer, cls, "__bool__")
+    if method is not EMPTY:
+        if method.cls is types.WrapperDescriptorType or method.cls is types.MethodDescriptorType:
+            return tracer.call(method, [value], {})
+        return tracer.apply(protocols.truth_by_method, [value])
+    if lookup(tracer, cls, "__len__") is EMPTY:
+        return TRUE
+    if cls is list or cls is tuple:
+        items = items_of(tracer, value)
+        if items.known is None and items.appended:
+            return TRUE
+        return truth(tracer, items.length(tracer))
+    if base_of(cls) is cls:
+        entries = entries_of(tracer, value)
+        empty = entries.is_empty(tracer)
+        return truth(tracer, entries.length(tracer)) if empty is None else boolean(not empty.real)
+    return tracer.apply(protocols.truth_by_length, [value])
+
+
+@models(operator.not_)
+def negation(tracer: Tracer, value: Value) -> Value | None:
+    return compute(tracer, operator.not_, [value], total=True) if value.cls in ATOMS else None
+
+
+@models(len)
+def length(tracer: Tracer, value: Value) -> Value:
+    method = lookup(tracer, tracer.type_of(value), "__len__")
+    if method is EMPTY or method.cls is types.WrapperDescriptorType:
+        return call_special(tracer, value, "__len__")
+    return tracer.apply(protocols.length, [value])
+
+
+@models(operator.getitem)
+def get_item(tracer: Tracer, container: Value, key: Value) -> Value:
+    cls = tracer.type_of(container)
+    if issubclass(cls, type) and lookup(tracer, cls, "__getitem__") is EMPTY:
+        if lookup(tracer, tracer.fix(container), "__class_getitem__") is EMPTY:
+            raise Unmodelled
+        return tracer.apply(protocols.subscript_class, [container, key])
+    return call_special(tracer, container, "__getitem__", key)
+
+
+@models(operator.setitem)
+def set_item(tracer: Tracer, container: Value, key: Value, value: Value) -> Value:
+    return call_special(tracer, container, "__setitem__", key, value)
+
+
+@models(operator.delitem)
+def delete_item(tracer: Tracer, container: Value, key: Value) -> Value:
+    return call_special(tracer, container, "__delitem__", key)
+
+
+@models(operator.contains)
+def contains(tracer: Tracer, container: Value, item: Value) -> Value:
+    cls = tracer.type_of(container)
+    method = lookup(tracer, cls, "__contains__")
+    if method is EMPTY:
+        if all(lookup(tracer, cls, name) is EMPTY for name in ("__iter__", "__getitem__")):
+            raise Unmodelled
+        return tracer.apply(protocols.contains_by_iteration, [container, item])
+    if method.cls is types.FunctionType:
+        return tracer.apply(protocols.contains_by_method, [container, item])
+    return call_special(tracer, container, "__contains__", item)
+
+
+def _conversion(function: Callable[..., Any], wanted: type, *methods: str) -> None:
+    @models(function)
+    def convert(tracer: Tracer, *args: Value, **keywords: Value) -> Value:
+        if len(args) == 1 and not keywords and function is not repr and args[0].cls is wanted:
+            tracer.type_of(args[0])
+            return args[0]
+        if args and args[0].cls not in ATOMS and len(args) == 1 + (function is format):
+            cls = tracer.type_of(args[0])
+            name = next((n for n in methods if lookup(tracer, cls, n) is not EMPTY), None)
+            method = EMPTY if name is None else lookup(tracer, cls, name)
+            if method is not EMPTY and (method.cls is types.FunctionType or is_known(method.real)):
+                return tracer.apply(
+                    protocols.converted, [args[0], Value(name), Value(wanted), *args[1:]]
+                )
+            args = (as_builtin(tracer, args[0]), *args[1:])
+        text = wanted is str and len(args) == 1 and args[0].cls in (float, bool)
+        return compute(tracer, function, args, keywords, total=text)
+
+
+_conversion(int, int, "__int__", "__index__")
+_conversion(float, float, "__float__")
+_conversion(operator.index, int, "__index__")
+_conversion(str, str, "__str__")
+_conversion(repr, str, "__repr__")
+_conversion(format, str, "__format__")
+
+
+@models(type.__repr__)
+def class_text(tracer: Tracer, cls: Value) -> Value:
+    return tracer.load(type.__repr__(cls.real), type.__repr__, tracer.fix(cls))
+
+
+@models(hash)
+def hashed(tracer: Tracer, value: Value) -> Value:
+    if value.cls not in ATOMS:
+        method = lookup(tracer, tracer.type_of(value), "__hash__")
+        if tracer.type_of(method) is types.FunctionType:
+            return tracer.apply(protocols.hashed, [value])
+    return compute(tracer, hash, [as_builtin(tracer, value)])
+
+
+@models(operator.call)
+def call(tracer: Tracer, function: Value, /, *args: Value, **keywords: Value) -> Value:
+    return tracer.call(function, args, keywords)
+
+
+@models(callable)
+def is_callable(tracer: Tracer, value: Value) -> Value:
+    return boolean(lookup(tracer, tracer.type_of(value), "__call__") is not EMPTY)
+
+
+def optional(value: Value) -> Value:
+    """A value as twins take one that may be absent."""
+    return Value(MISSING) if value is EMPTY else value

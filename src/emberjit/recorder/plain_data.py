@@ -1,0 +1,156 @@
+"""Pure native functions on plain data: numbers, strings, and built-in containers of them.
+
+On constants such a call is made now, once. On run-time values it becomes a step of the segment.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from types import GenericAlias, UnionType
+from typing import Any
+
+from emberjit.bytecode import primitives
+from emberjit.ir.nodes import Operand, nodes_in
+from emberjit.recorder import fields
+from emberjit.recorder.classes import is_constant_class
+from emberjit.recorder.mappings import entries_of, new_mapping
+from emberjit.recorder.reasons import Unmodelled
+from emberjit.recorder.sequences import all_items, new_list, new_tuple
+from emberjit.recorder.tracer import Tracer
+from emberjit.recorder.values import ATOMS, NONE, Value, new_object
+
+# Tuple types that behave as their items say. Torch adds its Size.
+TUPLES: set[type] = {tuple}
+# Immutable objects that are data too, and are known by identity.
+_OPAQUE_DATA = (re.Pattern, re.Match, GenericAlias, UnionType)
+_MAX_DEPTH = 12
+
+
+def data_of(tracer: Tracer, value: Value, depth: int = 0) -> tuple[Operand, Any]:
+    """Plain data as an operand, and as a real object that the recording may use."""
+    cls = value.cls
+    if cls in ATOMS:
+        return tracer.scalar(value), value.real
+    if depth > _MAX_DEPTH:
+        raise Unmodelled
+    if cls is list or cls in TUPLES:
+        pairs = [data_of(tracer, item, depth + 1) for item in all_items(tracer, value)]
+        operands, reals = [operand for operand, _ in pairs], [real for _, real in pairs]
+        if cls is list or cls is tuple:
+            return cls(operands), cls(reals)
+        return _made(tracer, cls, [tuple(operands)], cls(reals))
+    if cls is slice or cls is range:
+        pairs = [data_of(tracer, part, depth + 1) for part in bounds_of(tracer, value)]
+        operands, made = [operand for operand, _ in pairs], cls(*(real for _, real in pairs))
+        return (slice(*operands), made) if cls is slice else _made(tracer, cls, operands, made)
+    if cls is dict:
+        pairs = [
+            data_of(tracer, part, depth + 1)
+            for pair in entries_of(tracer, value).all(tracer).values()
+            for part in pair
+        ]
+        made = primitives.build_dict(*(real for _, real in pairs))
+        return _made(tracer, primitives.build_dict, [operand for operand, _ in pairs], made)
+    if cls is frozenset and not value.unbuilt:
+        if all(type(item) in ATOMS for item in value.real):
+            return tracer.fix(value), value.real
+    elif cls is set or cls is frozenset:
+        if (mirror := entries_of(tracer, value).mirror) is not None:
+            return (made := cls(mirror)), made
+    elif cls in _OPAQUE_DATA or (cls is type and is_constant_class(value.real)):
+        return tracer.fix(value), value.real
+    raise Unmodelled
+
+
+def _made(
+    tracer: Tracer, make: Callable[..., Any], operands: list[Operand], real: Any
+) -> tuple[Operand, Any]:
+    if next(nodes_in(operands), None) is None:
+        return real, real
+    return tracer.trace.step(make, tuple(operands)), real
+
+
+def bounds_of(tracer: Tracer, value: Value) -> list[Value]:
+    """The start, stop and step of a slice or a range."""
+    return [fields.get(tracer, value, name) for name in ("start", "stop", "step")]
+
+
+def compute(
+    tracer: Tracer,
+    function: Callable[..., Any],
+    args: Sequence[Value],
+    keywords: Mapping[str, Value] = {},
+    *,
+    total: bool = False,
+) -> Value:
+    """Call a pure function. A `total` one cannot fail, and its result's type never changes."""
+    pairs = [data_of(tracer, arg) for arg in args]
+    named = {name: data_of(tracer, value) for name, value in keywords.items()}
+    try:
+        result = function(*(real for _, real in pairs), **{n: pair[1] for n, pair in named.items()})
+    except Exception:
+        raise Unmodelled from None
+    operands = tuple(operand for operand, _ in pairs)
+    named_operands = {name: operand for name, (operand, _) in named.items()}
+    if next(nodes_in((*operands, *named_operands.values())), None) is None:
+        return constant_data(tracer, result)
+    if type(result) not in ATOMS and type(result) not in (tuple, list):
+        raise Unmodelled
+    step = tracer.trace.step(
+        function,
+        operands,
+        named_operands,
+        hint=result if type(result) in ATOMS else None,
+        required=not total,
+    )
+    if type(result) is list:
+        # Each call makes a list of its own, though the step is made once.
+        return new_list(all_items(tracer, Value(result, step)))
+    return Value(result, step, typed=total)
+
+
+def constant_data(tracer: Tracer, real: Any) -> Value:
+    """A pure function's result, with new objects for its mutable parts."""
+    cls = type(real)
+    if cls in ATOMS or cls in _OPAQUE_DATA or cls is range or cls is frozenset or cls is type:
+        return Value(real)
+    if cls is list:
+        return new_list(constant_data(tracer, item) for item in real)
+    if cls in TUPLES:
+        return new_tuple((constant_data(tracer, item) for item in real), cls)
+    if cls is slice:
+        parts = {name: constant_data(tracer, getattr(real, name)) for name in _BOUNDS}
+        return new_object(slice, **parts)
+    if cls is dict or cls is set:
+        made = new_mapping(cls)
+        entries = entries_of(tracer, made)
+        for key in real:
+            value = NONE if cls is set else constant_data(tracer, real[key])
+            entries.put(tracer, constant_data(tracer, key), value)
+        if entries.mirror is not None:
+            entries.mirror = real
+        return made
+    raise Unmodelled
+
+
+_BOUNDS = ("start", "stop", "step")
+
+
+def as_builtin(tracer: Tracer, value: Value) -> Value:
+    """The number or string that an instance of a subclass of one is; other values as they are."""
+    if value.cls not in ATOMS and not value.unbuilt:
+        for base, convert in _CONVERSIONS:
+            if issubclass(value.cls, base):
+                tracer.type_of(value)
+                if value.fixed:
+                    return Value(convert(value.real))
+                return tracer.load(convert(value.real), convert, value.node)
+    return value
+
+
+_CONVERSIONS: tuple[tuple[type, Callable[[Any], Any]], ...] = (
+    (int, int.__index__),
+    (float, float.__float__),
+    (str, str.__str__),
+)

@@ -1,0 +1,67 @@
+"""Why a recording stops, and the limits past which it is given up."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+
+@dataclass
+class Limits:
+    segments_per_site: int = 32
+    sites_per_function: int = 4000
+    # Past either of these a segment is cut at the next back edge of a loop.
+    calls_per_segment: int = 3000
+    instructions_per_segment: int = 1_500_000
+    instructions_without_tensors: int = 300_000
+    # Deeper calls run natively.
+    inlined_frames: int = 200
+    # A branch on changing numbers that is passed more often is taken for a loop's test, and cut.
+    unrolled_tests: int = 8
+    # A longer list or dict is not taken apart: what needs its items runs natively.
+    container_items: int = 20_000
+    # How many keys a changing key is compared with, before the lookup runs natively.
+    compared_keys: int = 16
+    # A tensor with more elements is not copied so that a write to it can be undone.
+    undone_elements: int = 16_384
+
+
+LIMITS = Limits()
+
+
+class Cut(enum.Enum):
+    """Why a segment ends in mid-function."""
+
+    DATA = "Python needs a value that was computed from tensor data"
+    LOOP = "the number of trips of this loop changes"
+    LENGTH = "the segment has grown long"
+    CHECK = "a step that can fail follows a write that cannot be undone"
+    OVERLAP = "a tensor shares memory with one that was just written"
+
+
+class Fallback(enum.Enum):
+    """Why code runs as plain Python."""
+
+    SEGMENTS = "too many different recordings at one place"
+    SITES = "too many different places to resume from"
+    NO_TENSORS = "a long stretch of Python with no tensor operation"
+    RUNNING_GENERATOR = "a running generator became visible to native code"
+    FAULT = "a fault in emberjit"
+
+
+class CutBefore(Exception):
+    """End the segment before the current instruction, which has changed nothing yet."""
+
+    def __init__(self, reason: Cut) -> None:
+        self.reason = reason
+
+
+class Unmodelled(Exception):
+    """Make the current call natively, at a cut. Nothing has been changed yet."""
+
+
+class GiveUp(Exception):
+    """Finish the frames in flight as plain Python."""
+
+    def __init__(self, reason: Fallback) -> None:
+        self.reason = reason

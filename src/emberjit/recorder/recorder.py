@@ -1,0 +1,170 @@
+"""The machine that records: it interprets from a site until the segment ends."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from emberjit.bytecode.primitives import MISSING
+from emberjit.interpreter import plain, stubs
+from emberjit.interpreter.frames import EMPTY, Frame
+from emberjit.interpreter.instructions import INSTRUCTIONS
+from emberjit.interpreter.machine import Raised
+from emberjit.interpreter.twins import generators, protocols
+from emberjit.recorder import fields
+from emberjit.recorder.calls import dispatch
+from emberjit.recorder.classes import is_subtype
+from emberjit.recorder.history import History
+from emberjit.recorder.mappings import entries_of
+from emberjit.recorder.natives.objects import exception_fields, keywords_in
+from emberjit.recorder.reasons import LIMITS, Cut, CutBefore, Fallback, Unmodelled
+from emberjit.recorder.sequences import all_items
+from emberjit.recorder.tracer import NativeCall, Tracer
+from emberjit.recorder.values import NONE, Value, new_object
+
+Position = tuple[tuple[Any, int], ...]
+_CELL = vars(types.CellType)["cell_contents"]
+# Twins stand for C code, so they use the built-ins as they were before any program ran.
+_BUILTINS = dict(vars(sys.modules["builtins"]))
+
+
+class Recorder(Tracer):
+    """`loop_heads` are the places where this function's loops have been cut before."""
+
+    def __init__(self, history: History, loop_heads: set[Position]) -> None:
+        super().__init__(history)
+        self.loop_heads = loop_heads
+        self.cut: Cut | None = None
+        self.gives_up: Fallback | None = None
+        self._callers_exception = sys.exception()
+
+    def run(self) -> None:
+        """Stop when the frames have ended, or with `cut` or `native_call` set."""
+        frames, dropped = self.frames, self.dropped
+        while frames and self.native_call is None and self.cut is None:
+            frame = frames[-1]
+            position = frame.position
+            try:
+                if dropped:
+                    self._close_dropped()
+                    continue
+                name, arguments, _, _ = frame.program.instructions[position]
+                frame.position = position + 1
+                self.instructions += 1
+                INSTRUCTIONS[name](self, frame, *arguments)
+                continue
+            except Raised as raised:
+                error, again = raised.value, raised.again
+            except CutBefore as cut:
+                frame.position, self.cut = position, cut.reason
+                return
+            except BaseException:
+                frame.position = position
+                raise
+            self.unwind(error, again=again)
+            del error
+
+    def _close_dropped(self) -> None:
+        frame = self.dropped.pop(0)
+        flags = frame.program.flags
+        if not flags & inspect.CO_ASYNC_GENERATOR:
+            cls = types.CoroutineType if flags & inspect.CO_COROUTINE else types.GeneratorType
+            self.apply(generators.finalize, [new_object(cls, frame)])
+            self.frames[-1].default = Value(MISSING)
+
+    def leave(self, frame: Frame[Value], value: Value) -> None:
+        # A frame that interrupts another to close a generator returns nothing to it.
+        if frame.default is not EMPTY and not frame.program.resumable:
+            self.frames.pop()
+        else:
+            super().leave(frame, value)
+
+    def jump(self, frame: Frame[Value], target: int) -> None:
+        back_edge, frame.position = target < frame.position, target
+        if not back_edge:
+            return
+        if self.instructions - self.idle_since > LIMITS.instructions_without_tensors:
+            self.cut = Cut.LENGTH
+            self.gives_up = Fallback.NO_TENSORS
+            return
+        is_long = (
+            len(self.trace.graph) > LIMITS.calls_per_segment
+            or self.instructions > LIMITS.instructions_per_segment
+        )
+        if is_long or self.loop_heads:
+            position = tuple((each.program, each.position) for each in self.frames)
+            if is_long and not frame.hidden:
+                self.loop_heads.add(position)
+            if position in self.loop_heads:
+                self.cut = Cut.LENGTH
+
+    def call(self, function: Value, args: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
+        try:
+            return dispatch(self, function, args, keywords)
+        except Unmodelled:
+            self.native_call = NativeCall(function, args, keywords)
+            return EMPTY
+
+    def call_unpacked(self, function: Value, args: Value, keywords: Value) -> Value:
+        try:
+            positional, named = all_items(self, args), keywords_in(self, keywords)
+        except Unmodelled:
+            self.native_call = NativeCall(Value(protocols.enter), [function, args, keywords], {})
+            return EMPTY
+        return self.call(function, list(positional), named)
+
+    def is_exception(self, value: Value, cls: type[BaseException]) -> bool:
+        return is_subtype(self, self.type_of(value), cls)
+
+    def items(self, value: Value) -> Sequence[Value]:
+        return all_items(self, value)
+
+    def load_global(self, frame: Frame[Value], name: str) -> Value:
+        if frame.hidden:
+            return Value(frame.globals[name] if name in frame.globals else _BUILTINS[name])
+        key = Value(name)
+        value = entries_of(self, Value(frame.globals)).get(self, key)
+        return entries_of(self, Value(frame.builtins)).get(self, key) if value is EMPTY else value
+
+    def new_cell(self, content: Value) -> Value:
+        return new_object(types.CellType, cell_contents=content)
+
+    def read_cell(self, cell: Value) -> Value:
+        return fields.read(self, cell, _CELL)
+
+    def write_cell(self, cell: Value, content: Value) -> None:
+        fields.write(self, cell, _CELL, content)
+
+    def new_exception(self, cls: type[BaseException], *args: Value, **given: Value) -> Value:
+        parts = exception_fields(cls, args) | given
+        parts["__suppress_context__"] = Value("__cause__" in given)
+        return new_object(cls, **parts)
+
+    def callers_exception(self) -> Value:
+        error = self.load(self._callers_exception, sys.exception)
+        return EMPTY if self.is_object(error, None) else error
+
+    def link_context(self, error: Value, context: Value) -> None:
+        if self.identical(error, context):
+            return
+        link = context
+        while link.unbuilt:
+            following = fields.get(self, link, "__context__", BaseException)
+            if following.shadow is not None and following.shadow is error.shadow:
+                fields.put(self, link, "__context__", following := NONE, BaseException)
+            link = following
+        shadow = self.shadow(error)
+        shadow.fields["__context__"] = context
+        self.effect(shadow, plain.link_context, context)
+
+    def extend_traceback(self, error: Value, frame: Frame[Value]) -> None:
+        entry = new_object(
+            types.TracebackType,
+            stub=Value(stubs.stub_for(frame)),
+            tb_next=fields.get(self, error, "__traceback__", BaseException),
+            tb_lineno=Value(frame.current.line),
+        )
+        fields.put(self, error, "__traceback__", entry, BaseException)

@@ -1,0 +1,218 @@
+"""One recording: from a site and its state to a segment, and to that segment's outcome.
+
+The recorder has really made the tensor calls but has left the heap alone. So the call in progress
+goes on by evaluating the new segment's own effects and exit, as every replay will.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import types
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from emberjit.bytecode import Program
+from emberjit.interpreter import plain, stubs
+from emberjit.interpreter.frames import EMPTY, Frame
+from emberjit.interpreter.twins import protocols
+from emberjit.ir.nodes import Constant, Location, Node, Operand, nodes_in
+from emberjit.ir.segments import Exit, ExitKind, Segment, Snapshot
+from emberjit.ir.sizes import Expression
+from emberjit.ir.tensors import Tensor
+from emberjit.recorder import natives, snapshots  # noqa: F401  (importing fills the tables)
+from emberjit.recorder.aliasing import guard_distinctness
+from emberjit.recorder.escapes import Builder
+from emberjit.recorder.history import History
+from emberjit.recorder.mappings import new_dict
+from emberjit.recorder.reasons import Fallback, GiveUp
+from emberjit.recorder.recorder import Position, Recorder
+from emberjit.recorder.trace import prune, use
+from emberjit.recorder.tracer import NativeCall
+from emberjit.recorder.values import NONE, Value
+
+
+class Recorded(NamedTuple):
+    """`value` is the exit's, `changing` its slots that hold run-time numbers, and `outcome` the
+    result and the exception of its native call, if that has been made."""
+
+    segment: Segment
+    value: Any
+    changing: Sequence[int]
+    outcome: tuple[Any, BaseException | None] | None
+
+
+class Abandoned(NamedTuple):
+    """Frames of real values, for the plain machine, which starts by raising `error` if any."""
+
+    frames: list[Frame[Any]]
+    reason: Fallback | None
+    location: Location | None
+    program: Program | None
+    error: BaseException | None = None
+    fault: Exception | None = None
+
+
+def record(
+    snapshot: Snapshot, state: Sequence[Any], history: History, loop_heads: set[Position]
+) -> Recorded | Abandoned:
+    recorder = Recorder(history, loop_heads)
+    error = snapshots.restore(recorder, snapshot, state)
+    try:
+        if error is not EMPTY:
+            recorder.unwind(error, again=False, linked=True)
+        del error
+        recorder.run()
+    except Exception as fault:
+        return _abandon(recorder, Fallback.FAULT)._replace(fault=fault)
+    except BaseException as interrupt:
+        return _abandon(recorder, None)._replace(error=interrupt)
+    if recorder.gives_up is not None:
+        return _abandon(recorder, recorder.gives_up)
+    try:
+        return _finish(recorder)
+    except GiveUp as stop:
+        return _abandon(recorder, stop.reason)
+
+
+def plain_frames(snapshot: Snapshot, state: Sequence[Any]) -> Abandoned:
+    """A site's frames as they stand, without recording anything."""
+    recorder = Recorder(History(), set())
+    error = snapshots.restore(recorder, snapshot, state)
+    return _abandon(recorder, None)._replace(error=None if error is EMPTY else error.real)
+
+
+def _commit(recorder: Recorder, builder: Builder) -> None:
+    if recorder.tensors is not None:
+        for function, args in recorder.tensors.final_switches():
+            builder.step(function, *args)
+    for function, values in recorder.effects:
+        builder.step(function, *map(builder.operand, values))
+
+
+def _abandon(recorder: Recorder, reason: Fallback | None) -> Abandoned:
+    builder = Builder(recorder.frames, giving_up=True)
+    _commit(recorder, builder)
+    call = recorder.native_call
+    bound = None if call is None or call.outcome else _bind(builder, call)
+    frames, bound = _evaluate(builder, (list(map(builder.frame, recorder.frames)), bound))
+    error = None
+    if call is not None:
+        result, error = call.outcome or _outcome_of(bound)
+        if error is None:
+            frames[-1].stack.append(result)
+    shown = [frame.program for frame in recorder.frames if not frame.hidden]
+    return Abandoned(frames, reason, recorder.location(), shown[-1] if shown else None, error)
+
+
+def _outcome_of(call: Any) -> tuple[Any, BaseException | None]:
+    try:
+        return call(), None
+    except BaseException as error:
+        return None, stubs.below_stubs(error, 0)
+
+
+def _bind(builder: Builder, call: NativeCall) -> Operand:
+    keywords = {name: builder.operand(value) for name, value in call.keywords.items()}
+    function, args = builder.operand(call.function), map(builder.operand, call.args)
+    return builder.step(functools.partial, operator.call, function, *args, **keywords)
+
+
+def _finish(recorder: Recorder) -> Recorded:
+    builder, frames, call = Builder(recorder.frames), recorder.frames, recorder.native_call
+    changing: Sequence[int] = ()
+    _commit(recorder, builder)
+    if not frames:
+        raised = recorder.error is not EMPTY
+        value = builder.operand(recorder.error if raised else recorder.result)
+        exit = Exit(ExitKind.RAISE if raised else ExitKind.RETURN, value)
+    elif call is None:
+        assert recorder.cut is not None
+        snapshot, slots, changing = snapshots.take(frames, builder)
+        exit = Exit(ExitKind.CONTINUE, tuple(slots), snapshot, reason=recorder.cut.value)
+    else:
+        shown = [frame for frame in reversed(frames) if not frame.hidden]
+        bound, handled = _bind(builder, call), recorder.handled(by_caller=False)
+        handled = builder.operand(NONE if handled is EMPTY else handled)
+        variables = None
+        if any(call.function.real is reader for reader in plain.FRAME_READERS):
+            recorder.fix(call.function)
+            variables = [builder.operand(new_dict(recorder.variables(frame))) for frame in shown]
+        snapshot, slots, changing = snapshots.take(frames, builder)
+        exit = Exit(
+            ExitKind.NATIVE_CALL,
+            (tuple(slots), bound, handled, variables),
+            snapshot,
+            tuple(map(stubs.stub_for, shown)),
+            f"a native call of {_name_of(call)}",
+        )
+    exit.location = recorder.location()
+    segment = _assemble(recorder, builder, exit)
+    return Recorded(segment, _evaluate(builder, exit.value), changing, call and call.outcome)
+
+
+def _assemble(recorder: Recorder, builder: Builder, exit: Exit) -> Segment:
+    guard_distinctness(recorder)
+    segment = Segment([], [], builder.steps, exit)
+    if recorder.tensors is not None:
+        recorder.tensors.finish(recorder, segment)
+    used: set[Node] = set()
+    use([exit.value], used)
+    for steps in (segment.effects, segment.rollback, segment.backups):
+        prune(steps, used)
+    segment.graph = prune(recorder.trace.graph, used)
+    for call in segment.graph:
+        use_sizes(call, used)
+    segment.guards = prune(recorder.trace.guards, used)
+    return segment
+
+
+def use_sizes(call: Any, used: set[Node]) -> None:
+    """A kernel may need the sizes of any tensor that a call takes."""
+    for node in nodes_in((*call.args, *call.keywords.values())):
+        if isinstance(node, Tensor):
+            use((node.sizes, node.strides), used)
+
+
+def _name_of(call: NativeCall) -> str:
+    function: Value = call.function
+    if function.real is protocols.enter:
+        function = call.args[0]
+    real = function.real
+    if function.unbuilt or not isinstance(real, _NAMED):
+        return f"a {function.cls.__qualname__}"
+    owner = getattr(real, "__objclass__", None) or getattr(real, "__self__", None)
+    if isinstance(owner, types.GetSetDescriptorType):
+        return owner.__qualname__
+    return str(real.__qualname__)
+
+
+_NAMED = (
+    type,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.MethodWrapperType,
+)
+
+
+def _evaluate(builder: Builder, result: Operand) -> Any:
+    reals = builder.reals
+
+    def real(operand: Operand) -> Any:
+        kind = type(operand)
+        if kind is Constant or kind is Expression:
+            return operand.hint
+        if kind is tuple or kind is list:
+            return kind(map(real, operand))
+        return reals[operand] if isinstance(operand, Node) else operand
+
+    for step in builder.steps:
+        assert callable(step.function)
+        keywords = {name: real(operand) for name, operand in step.keywords.items()}
+        reals[step] = step.function(*map(real, step.args), **keywords)
+    try:
+        return real(result)
+    finally:
+        reals.clear()

@@ -1,0 +1,190 @@
+"""Asking about values. Every answer that could differ on another call leaves a guard behind."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from emberjit.bytecode.primitives import MISSING
+from emberjit.interpreter.frames import Frame
+from emberjit.interpreter.machine import Machine
+from emberjit.ir.assumptions import Assumptions, same_value
+from emberjit.ir.nodes import Location, Node, Operand, Slot
+from emberjit.ir.predicates import has_type
+from emberjit.ir.sizes import Expression, symbolic
+from emberjit.recorder.history import History, origin_key
+from emberjit.recorder.reasons import LIMITS, Cut, CutBefore
+from emberjit.recorder.trace import Trace
+from emberjit.recorder.values import ATOMS, SCALARS, SINGLETONS, Shadow, Value
+
+
+class NativeCall(NamedTuple):
+    """The call at which a segment is cut. `outcome` is there if the recorder has made it."""
+
+    function: Value
+    args: Sequence[Value]
+    keywords: Mapping[str, Value]
+    outcome: tuple[Any, BaseException | None] | None = None
+
+
+class Tracer(Machine[Value]):
+    def __init__(self, history: History) -> None:
+        super().__init__([])
+        self.history = history
+        self.trace = Trace(self.location)
+        self.effects: list[tuple[Callable[..., Any], Sequence[Value]]] = []
+        self.shadows: dict[int, Shadow] = {}
+        self.class_attributes: dict[tuple[int, str], Value] = {}
+        self.native_call: NativeCall | None = None
+        # Generators that the program has let go of in the middle of a `try`.
+        self.dropped: list[Frame[Value]] = []
+        # What the tensor side keeps, once a tensor has been seen.
+        self.tensors: Any = None
+        # How many instructions have run, and how many had at the last tensor operation.
+        self.instructions = self.idle_since = 0
+        self._tests: Counter[Hashable] = Counter()
+
+    def constant(self, value: object) -> Value:
+        return Value(value)
+
+    def location(self) -> Location | None:
+        for frame in reversed(self.frames):
+            if not frame.hidden:
+                return Location(frame.program.file, frame.current.line, frame.program.name)
+        return None
+
+    def load(
+        self, real: Any, function: Callable[..., Any], *args: Operand, required: bool = False
+    ) -> Value:
+        """A value read from the heap as it was on entry; `required` if the read can fail."""
+        hint = real if type(real) in ATOMS else None
+        return Value(real, self.trace.step(function, args, hint=hint, required=required), loaded=True)
+
+    def type_of(self, value: Value) -> type:
+        if not value.typed:
+            if value.real is None:
+                self.fix(value)
+            else:
+                self.trace.guard(has_type, value.node, value.cls)
+                value.typed = True
+        return value.cls
+
+    def fix(self, value: Value) -> Any:
+        """The object itself, which from now on must be the same: an atom by value."""
+        real, cls = value.real, value.cls
+        if value.fixed:
+            return real
+        if value.late and real is not None:
+            raise CutBefore(Cut.DATA)
+        if cls not in ATOMS or cls in SINGLETONS:
+            self.trace.guard(operator.is_, value.node, Value(real).operand)
+        elif cls is complex or (cls is float and (not real or real != real)):
+            self.trace.guard(same_value, value.node, real)
+        else:
+            self.type_of(value)
+            self.trace.guard(operator.eq, value.node, real)
+        value.fixed = value.typed = True
+        value.loaded = False
+        return real
+
+    def scalar(self, value: Value) -> Operand:
+        """An atom as an operand: a constant, unless this site has seen it change."""
+        if value.fixed:
+            return value.real
+        cls = value.cls
+        if value.loaded and not value.late:
+            if cls not in SCALARS or not self.history.observe(origin_key(value.node), value.real):
+                return self.fix(value)
+        elif cls not in SCALARS and cls is not bool:
+            return self.fix(value)
+        self.type_of(value)
+        value.loaded = False
+        if cls is int and isinstance(value.node, Node):
+            is_length = getattr(value.node, "function", None) is len
+            value.node = symbolic(value.node, value.real, 0 if is_length else None)
+        return value.node
+
+    def size(self, size: int | Expression) -> Value:
+        return Value(size) if isinstance(size, int) else Value(size.hint, size, typed=True)
+
+    def assume(self, assumptions: Assumptions) -> None:
+        for function, args, outcome in assumptions.conditions:
+            if outcome:
+                self.trace.guard(function, *args)
+            else:
+                self.trace.guard(operator.not_, self.trace.step(function, args))
+
+    def truth(self, value: Value) -> bool:
+        if value.fixed or value.loaded:
+            return bool(self.fix(value))
+        return self.decide(value, tuple((f.program, f.position) for f in self.frames))
+
+    def decide(self, value: Value, loop: Hashable = None, trips: int | None = None) -> bool:
+        """Which bool a value is. One that `loop` has asked too often ends the segment."""
+        if value.fixed:
+            return bool(value.real)
+        if value.late:
+            raise CutBefore(Cut.DATA)
+        if loop is not None and not self.trace.has_guard(operator.is_, value.node, value.real):
+            self._tests[loop] += 1
+            if self._tests[loop] > (LIMITS.unrolled_tests if trips is None else trips):
+                raise CutBefore(Cut.LOOP)
+        return bool(self.fix(value))
+
+    def is_object(self, value: Value, constant: object) -> bool:
+        if value.fixed or value.unbuilt:
+            return value.real is constant
+        if value.typed and value.cls is not type(constant):
+            return False
+        if value.real is constant:
+            self.fix(value)
+            return True
+        # The heap never holds our own marker, though a native call may return it.
+        if constant is not MISSING or isinstance(value.node, Slot):
+            self.trace.guard(operator.is_not, value.node, Value(constant).operand)
+        return False
+
+    def identical(self, left: Value, right: Value) -> bool:
+        if left is right or (left.shadow is not None and left.shadow is right.shadow):
+            return True
+        if left.unbuilt or right.unbuilt:
+            return False
+        if left.typed and right.typed and left.cls is not right.cls:
+            return False
+        same = left.real is right.real
+        for one, other in ((left, right), (right, left)):
+            if one.node is None or (one.fixed and one.cls not in SCALARS):
+                if other.cls not in SCALARS or other.node is None:
+                    return self.is_object(other, one.real)
+            elif one.late and one.cls not in ATOMS:
+                return same
+        if left.late or right.late:
+            raise CutBefore(Cut.DATA)
+        nodes = [side.operand if side.node is None else side.node for side in (left, right)]
+        self.trace.guard(operator.is_ if same else operator.is_not, *nodes)
+        return same
+
+    def shadow(self, value: Value) -> Shadow:
+        """The one shadow of an object, however it was reached."""
+        shadow = value.shadow
+        if shadow is None:
+            shadow = self.shadows.get(id(value.real))
+            if shadow is None or shadow.source is None:
+                self.type_of(value)
+                source = Value(value.real, None if value.fixed else value.node, typed=True)
+                shadow = self.shadows[id(value.real)] = Shadow(value.cls, source)
+            elif not (value.fixed and shadow.source.fixed):
+                if value.node is not shadow.source.node:
+                    self.trace.guard(operator.is_, value.operand, shadow.source.operand)
+                value.typed = True
+            if value.node is not None:
+                value.shadow = shadow
+        return shadow
+
+    def effect(self, shadow: Shadow, function: Callable[..., Any], *args: Value) -> None:
+        """Note a change to an object. One that the segment made is simply built as it ends up."""
+        if shadow.source is not None:
+            shadow.written = True
+            self.effects.append((function, (shadow.source, *args)))

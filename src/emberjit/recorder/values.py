@@ -1,0 +1,118 @@
+"""What the recorder's frames hold.
+
+A recording does not touch the heap. Objects that were there keep the state they had on entry, and
+a `Shadow` holds what the segment has read from and written to each. Objects that the segment makes
+exist only as shadows, until they escape.
+"""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+from emberjit.interpreter.frames import Frame
+from emberjit.ir.nodes import Constant, Node, Operand
+from emberjit.ir.sizes import Expression
+
+UNBUILT: Any = type("Unbuilt", (), {})()
+
+# Immutable values that may change from call to call without a new recording.
+SCALARS = frozenset({int, float, complex, str, bytes})
+# Types with one object for each value. Torch adds its own to this set and the next.
+SINGLETONS: set[type] = {bool, types.NoneType, types.EllipsisType, types.NotImplementedType}
+# Immutable values that hold no other object, and are constants of a segment.
+ATOMS: set[type] = {*SCALARS, *SINGLETONS}
+
+
+class Value:
+    """An object, and the node that yields it when the segment runs.
+
+    A constant has no node, and neither has an object that the segment made, whose `real` is
+    UNBUILT. `typed` and `fixed` say that guards ensure the class, and the value itself. A number
+    is `loaded` while it is undecided whether it becomes a constant.
+    """
+
+    __slots__ = ("__weakref__", "cls", "fixed", "loaded", "node", "real", "shadow", "typed")
+
+    def __init__(
+        self,
+        real: Any,
+        node: Node | Expression | None = None,
+        *,
+        typed: bool = False,
+        loaded: bool = False,
+    ) -> None:
+        self.real = real
+        self.cls: type = type(real)
+        self.node = node
+        self.fixed = node is None
+        self.typed = typed or node is None
+        self.loaded = loaded
+        self.shadow: Shadow | None = None
+
+    @property
+    def unbuilt(self) -> bool:
+        return self.real is UNBUILT
+
+    @property
+    def late(self) -> bool:
+        return self.node is not None and self.node.late
+
+    @property
+    def operand(self) -> Operand:
+        """For a value that exists; `escapes` builds the others."""
+        if not self.fixed:
+            return self.node
+        return Constant(self.real) if self.cls in _STRUCTURES else self.real
+
+    def __repr__(self) -> str:
+        return f"<unbuilt {self.cls.__name__}>" if self.unbuilt else f"<a {self.cls.__name__}>"
+
+
+_STRUCTURES = (tuple, list, slice, Expression)
+
+
+class Shadow:
+    """One object's state as the segment sees it. `source` is None if the segment made it.
+
+    `fields` has slots and native attributes, `__dict__` among them; `content` the items of a
+    container, a generator's frame, or a tensor's node.
+    """
+
+    __slots__ = ("cls", "content", "fields", "keyed", "source", "written")
+
+    def __init__(self, cls: type, source: Value | None) -> None:
+        self.cls = cls
+        self.source = source
+        self.fields: dict[Any, Value] = {}
+        self.content: Any = None
+        self.written = False
+        self.keyed = False
+
+
+def new_object(cls: type, content: Any = None, /, **fields: Value) -> Value:
+    value = Value(UNBUILT)
+    value.cls, value.fixed = cls, False
+    value.shadow = shadow = Shadow(cls, None)
+    shadow.content = content
+    shadow.fields.update(fields)
+    return value
+
+
+def parts_of(shadow: Shadow) -> list[Value]:
+    """The values that an unbuilt object holds, with EMPTY among them."""
+    parts, content = list(shadow.fields.values()), shadow.content
+    if isinstance(content, Frame):
+        return parts + parts_of_frame(content)
+    return parts if content is None else parts + content.parts()
+
+
+def parts_of_frame(frame: Frame[Value]) -> list[Value]:
+    return [*frame.variables, *frame.stack, frame.handled, frame.default]
+
+
+NONE, TRUE, FALSE = Value(None), Value(True), Value(False)
+
+
+def boolean(flag: object) -> Value:
+    return TRUE if flag else FALSE
