@@ -39,9 +39,9 @@ REDUCTIONS = [
 VIEWS = [
     "{a}.transpose({d}, {e})", "{a}.reshape(-1)", "{a}.flatten({d})", "{a}.unsqueeze({d})",
     "{a}[1:]", "{a}[..., :-1]", "{a}[..., 1:]", "{a}[::2]", "{a}[..., 1::2]", "{a}.select({d}, 1)",
-    "{a}.chunk(2, {d})[1]", "{a}.unflatten({d}, (2, -1))", "{a}.unflatten({d}, (-1, 3))",
-    "{a}.diagonal()", "{a}.unsqueeze(0).expand(2, *[-1] * {a}.dim())", "{a}.unfold({d}, 2, 1)",
-    "{a}.flatten(0, 1)", "{a}.reshape(-1)[3:]", "{a}.view_as({b})", "{a}.detach()",
+    "torch.unflatten({a}, {d}, (2, -1))", "torch.unflatten({a}, {d}, (-1, 3))", "{a}.diagonal()",
+    "{a}.chunk(2, {d})[1]", "{a}.unsqueeze(0).expand(2, *[-1] * {a}.dim())", "{a}.detach()",
+    "{a}.flatten(0, 1)", "{a}.reshape(-1)[3:]", "{a}.view_as({b})", "{a}.unfold({d}, 2, 1)",
 ]  # fmt: skip
 BINARY = [
     "{a} + {b}", "{a} - {b}", "{a} * {b}", "torch.maximum({a}, {b})", "{a} == {b}",
