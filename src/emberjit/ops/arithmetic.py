@@ -6,7 +6,7 @@ import operator
 
 import torch
 
-from emberjit.ir.nodes import Operand, hint_of
+from emberjit.ir.nodes import Operand
 from emberjit.ir.tensors import Tensor
 from emberjit.ops.declarations import New, Use, operation, require
 from emberjit.ops.pointwise import FIRST, TO_FLOAT, common_dtype, operand_value, pointwise
@@ -184,9 +184,8 @@ def power(use: Use, x: Operand, exponent: Operand) -> New:
         if not dtype.is_floating_point:
             require(type(exponent) is int and exponent < 128 and dtype is not torch.bool)
             return _integer_power(base, exponent)
-        if type(exponent) is not Tensor and is_special_exponent(hint_of(exponent)):
-            if dtype is not torch.float16 or exponent in (0, 1, 2):
-                return _special_power(base, exponent, dtype).to(dtype)
+        if exponent in ((0, 1, 2) if dtype is torch.float16 else _SPECIAL_EXPONENTS):
+            return _special_power(base, exponent, dtype).to(dtype)
         return apply("pow", base, operand_value(exponent, dtype).widen()).to(dtype)
 
     return New(use.broadcast(*shapes), formula)

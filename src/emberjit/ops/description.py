@@ -23,7 +23,7 @@ from emberjit.ops import layouts
 from emberjit.ops.declarations import OPERATIONS, Formula, New, Store, Use, View, require
 from emberjit.ops.effects import is_strided
 from emberjit.ops.natives import Native, Reading, native_of, reading
-from emberjit.ops.observed import Observer
+from emberjit.ops.observed import Observer, distance_between
 from emberjit.ops.operands import Operands
 from emberjit.ops.pointwise import undeclared_pointwise
 from emberjit.ops.values import LOWERED_DTYPES, Unsupported
@@ -222,7 +222,7 @@ class _Description:
         if real is base:
             return source
         require(share_storage(real, base))
-        distance = real.storage_offset() - base.storage_offset()
+        distance = distance_between(real, base)
         if not self.varies:
             return _node(real, view.sizes, real.stride(), source, source.offset + distance)
         require(hint(view.shift) == distance or real.numel() == 0)

@@ -22,7 +22,7 @@ class Pick(NamedTuple):
 
     axis: int
     width: int
-    index: Tensor | Sequence[Operand]
+    positions: Tensor | Sequence[Operand]
     sizes: Sizes | None
 
 
@@ -122,9 +122,9 @@ def getitem(use: Use, x: Tensor, index: Operand) -> Outcome:
         require(0 not in view.sizes)
         indices = {a: iota(sizes, n + (n >= first) * len(middle)) for n, a in enumerate(others)}
         for pick in picks:
-            if not isinstance(pick.index, Tensor):
+            if not isinstance(pick.positions, Tensor):
                 raise Unsupported
-            own = _positions(pick.index)
+            own = _positions(pick.positions)
             own = where(own < 0, own + view.sizes[pick.axis], own)
             indices[pick.axis] = own.placed(first + len(middle) - len(own.sizes), len(sizes))
         return read(view.tensor()).gather([indices[axis] for axis in sorted(indices)], sizes)

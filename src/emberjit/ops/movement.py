@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
+
 from emberjit.ir.nodes import Operand
 from emberjit.ir.sizes import Size
 from emberjit.ir.tensors import Tensor
@@ -107,7 +109,7 @@ def flip(use: Use, x: Tensor, /, *given: Operand, dims: Operand = None) -> New:
     def formula() -> Value:
         indices = [iota(x.sizes, axis) for axis in range(len(x.sizes))]
         for axis in axes:
-            indices[axis] = -indices[axis] + (x.sizes[axis] - 1)
+            indices[axis] = number(x.sizes[axis] - 1, torch.int64) - indices[axis]
         return read(x).gather(indices, x.sizes, trusted=True)
 
     return New(x.sizes, formula)

@@ -22,7 +22,7 @@ class Reduction:
     def __init__(self, use: Use, x: Tensor, dim: Operand, keepdim: bool) -> None:
         rank = len(x.sizes)
         require(dim not in ((), []))  # operations disagree on what no axes mean
-        self.axes = tuple(range(rank)) if dim is None or not rank else use.axes(dim, rank)
+        self.axes = tuple(range(rank)) if dim is None else use.axes(dim, rank)[:rank]
         self.x = x
         self.keepdim = keepdim
         self.dtype = use.result.dtype

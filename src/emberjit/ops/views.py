@@ -37,13 +37,13 @@ def narrowed(x: Tensor, axis: int, start: Size, length: Size) -> View:
 
 def position(use: Use, index: Operand, size: Size) -> Size:
     """An index that may count from the end, assumed to be in range."""
-    index = integer(index)
-    if use.assume.less(index, 0):
-        index = index + size
-        use.at_most(0, index)
+    place = integer(index)
+    if use.assume.less(place, 0):
+        place = place + size
+        use.at_most(0, place)
     else:
-        require(use.assume.less(index, size))
-    return index
+        require(use.assume.less(place, size))
+    return place
 
 
 @operation("detach", "data", "alias", "positive", "real", "conj", "resolve_conj", "resolve_neg")
