@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
+import torch
+
 from emberjit.ir.loops import Kernel, Launch
 from emberjit.ir.nodes import Location, Step
 from emberjit.ir.tensors import Call, Modes, Tensor
@@ -13,6 +15,9 @@ from emberjit.ir.tensors import Call, Modes, Tensor
 class Backend(Protocol):
     def accepts(self, tensor: Tensor) -> bool:
         """Whether kernels can read and write this tensor."""
+
+    def is_slow(self, operation: str, dtype: torch.dtype) -> bool:
+        """Whether torch does this operation of `terms.Map` far more quickly than a kernel would."""
 
     def prepare(self, kernels: Sequence[Kernel]) -> None:
         """Compile together those kernels of a plan that are new."""

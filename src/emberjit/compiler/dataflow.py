@@ -123,7 +123,7 @@ class Dataflow:
             self.held.update(tensor.memory for tensor in tensors)
             return
         results = [result for result in step.results if result is not None]
-        if any(tensor.requires_grad for tensor in (*results, *step.writes, *tensors)):
+        if step.modes.grad and any(tensor.requires_grad for tensor in results + tensors):
             self.held.update(tensor.memory for tensor in tensors + results)
         for tensor in step.writes:
             history = self.history(tensor.memory)
@@ -158,7 +158,7 @@ class Dataflow:
             self.events.append(value)
 
     def _laid_out(self, value: Value, tensor: Tensor) -> Value:
-        """The value with exactly the tensor's sizes, and its order of axes for when it is spilled."""
+        """The value with exactly the tensor's sizes, and its order of axes in case of a spill."""
         if value.layout is not None or value.term.sizes != tensor.sizes:
             added = len(tensor.sizes) - len(value.term.sizes)
             axes = tuple(None if k < added else k - added for k in range(len(tensor.sizes)))

@@ -54,7 +54,7 @@ class Plan:
 
 def plan(graph: list[Step | Call], outputs: set[Node], backend: Backend) -> Plan:
     """Steps that define the outputs and change the inputs as the graph does."""
-    flow = trace(graph, outputs, select(graph, backend.accepts))
+    flow = trace(graph, outputs, select(graph, backend))
     storage.decide(flow)
     tasks = [tuned for task in make_tasks(flow) for tuned in tune(task)]
     return _Planner(flow, schedule(flow, tasks, outputs), outputs, backend).finish()

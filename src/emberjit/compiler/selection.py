@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
+import torch
+
+from emberjit.compiler.backend import Backend
 from emberjit.compiler.bounds import apart, count
 from emberjit.ir import terms
 from emberjit.ir.nodes import Step, nodes_in
@@ -12,6 +15,10 @@ from emberjit.ir.terms import Term
 
 # Up to this many elements, torch spends longer on wrapping a Python number than on the arithmetic.
 OVERHEAD_BOUND = 4096
+# Up to this many, a slow operation in a kernel still costs less than a call of torch's.
+SLOW_ELEMENTS = 128
+# In float32, our polynomials outrun the vector libraries that torch calls.
+_QUICKER = ("exp", "log", "tanh", "erf", "sin", "cos")
 
 
 def operands_of(term: Term) -> tuple[Term, ...]:
@@ -53,7 +60,7 @@ def only_makes_views(call: Call) -> bool:
     return all(result is None or result.memory in memories for result in call.results)
 
 
-def select(graph: list[Step | Call], accepts: Callable[[Tensor], bool]) -> dict[Call, list[Term]]:
+def select(graph: list[Step | Call], backend: Backend) -> dict[Call, list[Term]]:
     """The calls to compute in kernels, each with its terms in order."""
     able: dict[Call, list[Term]] = {}
     chosen: set[Call] = set()
@@ -61,7 +68,7 @@ def select(graph: list[Step | Call], accepts: Callable[[Tensor], bool]) -> dict[
     for call in graph:
         if not isinstance(call, Call):
             continue
-        found = _terms_if_able(call, accepts)
+        found = _terms_if_able(call, backend)
         if found is None:
             for tensor in call.writes:
                 writer.pop(tensor.memory, None)
@@ -78,36 +85,44 @@ def select(graph: list[Step | Call], accepts: Callable[[Tensor], bool]) -> dict[
     }
 
 
-def _terms_if_able(call: Call, accepts: Callable[[Tensor], bool]) -> list[Term] | None:
+def _terms_if_able(call: Call, backend: Backend) -> list[Term] | None:
     if call.lowering is None or call.random or not call.lowering.assignments:
         return None
     assigned = [tensor for tensor, _ in call.lowering.assignments]
     arguments = tensors_of(call)
-    for result in call.results:
-        is_new = result is not None and result not in arguments
-        if (
-            result is not None
-            and is_new
-            and (result.memory.root is not result or result not in assigned)
-        ):
-            return None
+    made = [result for result in call.results if result is not None and result not in arguments]
+    if any(result.memory.root is not result or result not in assigned for result in made):
+        return None
     for tensor, term in call.lowering.assignments:
-        if not (accepts(tensor) and term.dtype == tensor.dtype and count(tensor.sizes)):
+        if not (backend.accepts(tensor) and term.dtype == tensor.dtype and count(tensor.sizes)):
             return None
         if not apart(tensor.sizes, tensor.strides):
             return None
     found = ordered(term for _, term in call.lowering.assignments)
     for term in found:
-        if not count(term.sizes) or (isinstance(term, terms.Read) and not accepts(term.tensor)):
+        size = count(term.sizes)
+        if not size or (isinstance(term, terms.Read) and not backend.accepts(term.tensor)):
+            return None
+        is_slow = isinstance(term, terms.Map) and backend.is_slow(term.operation, term.dtype)
+        if is_slow and size > SLOW_ELEMENTS:
             return None
     return found
 
 
 def _pays_alone(call: Call, found: list[Term]) -> bool:
     """Whether a kernel beats torch's own for a call that has nothing to fuse with."""
-    if any(isinstance(term, terms.Reduce | terms.Gather | terms.Concatenate) for term in found):
+    reads = [term.tensor for term in found if isinstance(term, terms.Read)]
+    if not reads or any(isinstance(term, terms.Gather | terms.Concatenate) for term in found):
         return False
-    has_number = any(isinstance(term, terms.Number) for term in found)
-    has_tensor = any(isinstance(term, terms.Read) for term in found)
-    is_small = all(count(term.sizes) <= OVERHEAD_BOUND for term in found)
-    return has_number and has_tensor and is_small and not call.writes
+    largest = max(reads, key=lambda tensor: count(tensor.sizes))
+    reductions = [term for term in found if isinstance(term, terms.Reduce)]
+    if count(largest.sizes) <= OVERHEAD_BOUND and not call.writes:
+        has_number = any(isinstance(term, terms.Number) for term in found)
+        if has_number and all(count(term.sizes) <= OVERHEAD_BOUND for term in found):
+            return True
+    if largest.strides[-1:] != (1,) or largest.dtype == torch.float64:
+        return False
+    if reductions:  # a norm or a softmax, where a row is visited several times
+        is_rowwise = all(term.axes == (len(term.sizes) - 1,) for term in reductions)
+        return len(reductions) > 1 and is_rowwise and count(largest.sizes[-1:]) >= 16
+    return any(isinstance(term, terms.Map) and term.operation in _QUICKER for term in found)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
+
 from emberjit.backends.cpu import leases
 from emberjit.backends.cpu.cache import KernelCache, cache_for
 from emberjit.backends.cpu.registers import ELEMENTS
@@ -26,6 +28,12 @@ class Backend:
 
     def accepts(self, tensor: Tensor) -> bool:
         return tensor.plain and tensor.device.type == "cpu" and tensor.dtype in ELEMENTS
+
+    def is_slow(self, operation: str, dtype: torch.dtype) -> bool:
+        """These call the C library once for each lane."""
+        if operation == "pow":
+            return dtype == torch.float64
+        return operation in ("rem", "atan2") and dtype.is_floating_point
 
     def prepare(self, kernels: Sequence[Kernel]) -> None:
         if kernels:

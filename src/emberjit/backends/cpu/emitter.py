@@ -29,6 +29,7 @@ from emberjit.ir.loops import Kernel, Pass
 
 PARALLEL_WORK = 1 << 18  # the cost, summed over elements, that is worth waking other threads for
 TILE = 2048  # elements
+TRANSPOSED_TILE = 32
 BLOCK = 32  # steps of a float sum between two visits to its float64 total
 
 _COSTS = dict.fromkeys(terms.APPROXIMATE, 16) | {"div": 3, "sqrt": 4, "constant": 0, "store": 2}
@@ -52,6 +53,22 @@ def _cost(one: Pass) -> int:
     return sum(_COSTS.get(instruction.operation, 1) for instruction in one.instructions)
 
 
+def _transposed_loop(kernel: Kernel) -> int | None:
+    """A row loop along which a large pointwise kernel finds the neighbours of what it gathers.
+
+    Running that loop inside a narrow tile uses all of each cache line that the tile touches.
+    """
+    if not kernel.large or any(one.extents for one in kernel.passes):
+        return None
+    for one in kernel.passes:
+        for instruction in one.instructions:
+            if instruction.operation in ("load", "store"):
+                *outer, stride = instruction.detail.strides
+                if 1 in outer and (not isinstance(stride, int) or stride >= 16):
+                    return outer.index(1)
+    return None
+
+
 class _Layout:
     """How a kernel's work is divided into vectors and units."""
 
@@ -60,6 +77,7 @@ class _Layout:
         self.rows = [arguments[extent] for extent in kernel.rows]
         self.tile = 1
         self.counts = list(self.rows)
+        self.order = list(range(len(self.rows)))  # of the row loops, as units are numbered
         if kernel.across:
             length = 1
             for one in kernel.passes:
@@ -67,6 +85,10 @@ class _Layout:
                     length *= extent if isinstance(extent, int) else TILE
             wide, _ = self.widths(kernel.passes, self.rows[-1])
             self.tile = max(1, TILE // (length * wide)) * wide
+            partner = _transposed_loop(kernel)
+            if partner is not None:
+                self.tile = max(wide, TRANSPOSED_TILE)
+                self.order.append(self.order.pop(partner))
             rounded = integers.add(f, self.rows[-1], self.tile - 1)
             self.counts[-1] = integers.divide(f, rounded, self.tile)
 
@@ -126,15 +148,14 @@ class _Emitter:
             unit(self._coordinates(loop.index))
 
     def _coordinates(self, unit: Integer) -> dict[int, Integer]:
-        f, found = self.f, {}
-        for loop in range(self.rows - 1, 0, -1):
-            count = self.layout.counts[loop]
-            outer = integers.divide(f, unit, count)
-            rest = (
-                0 if count == 1 else integers.subtract(f, unit, integers.multiply(f, outer, count))
-            )
-            found[loop], unit = rest, outer
-        return found | {0: 0 if self.layout.counts[:1] == [1] else unit}
+        f, counts = self.f, self.layout.counts
+        found: dict[int, Integer] = dict.fromkeys(self.layout.order, 0)
+        loops = [loop for loop in self.layout.order if counts[loop] != 1]
+        for loop in reversed(loops[1:]):
+            outer = integers.divide(f, unit, counts[loop])
+            found[loop] = integers.subtract(f, unit, integers.multiply(f, outer, counts[loop]))
+            unit = outer
+        return found | dict.fromkeys(loops[:1], unit)
 
     def _along(self, row: dict[int, Integer]) -> None:
         body = self.body
