@@ -34,6 +34,7 @@ class Frame(Generic[V]):
     """`position` is that of the next instruction, and `handled` the exception being handled.
 
     A generator that `next(generator, default)` resumed returns that `default` when it finishes.
+    A function with a `default` has interrupted the frame below it, and returns nothing to it.
     """
 
     __slots__ = (

@@ -154,7 +154,8 @@ class Machine(abc.ABC, Generic[V]):
     def leave(self, frame: Frame[V], value: V) -> None:
         if not frame.program.resumable:
             self.frames.pop()
-            self.deliver(value)
+            if frame.default is EMPTY:
+                self.deliver(value)
             return
         default = frame.default
         args = [] if default is not EMPTY or self.is_object(value, None) else [value]

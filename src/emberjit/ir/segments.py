@@ -101,5 +101,12 @@ class Segment:
     effects: list[Step]
     exit: Exit
     modes: Modes | None = None
+    # Whether the graph changes an input or a generator.
+    writes: bool = False
     backups: list[Step] = field(default_factory=list)
     rollback: list[Step] = field(default_factory=list)
+
+
+def is_check(step: Step | Call) -> bool:
+    """Whether a step of a graph can fail on values."""
+    return step.fallible if isinstance(step, Call) else step.required and step.late

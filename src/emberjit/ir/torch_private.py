@@ -33,3 +33,44 @@ def has_cpu_autocast_rule(schema: Any) -> bool:
 increment_versions: Any = torch._C._increment_version
 # `(sizes, strides, dtype)`, without the dispatcher. It is in the C extension and imports nothing.
 empty_strided_cpu: Any = torch._C._dynamo.guards._empty_strided_cpu
+
+# Native checks for guards. They are in the C extension too. `TensorGuards` compares types, dispatch
+# keys (with this thread's included and excluded ones), dtypes, devices, `requires_grad`, sizes and
+# strides; `GlobalStateGuard` the grad and autocast modes, the default dtype and the like.
+TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
+GlobalStateGuard: Any = torch._C._dynamo.guards.GlobalStateGuard
+set_grad_enabled = torch._C._set_grad_enabled
+is_function_mode_enabled = torch._C._is_torch_function_mode_enabled
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+is_transformed = torch._C._are_functorch_transforms_active
+saved_tensor_hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks
+is_tracing = torch._C._is_tracing
+set_versions: Any = torch._C._autograd._unsafe_set_version_counter
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+log_api_usage = torch._C._log_api_usage_once
+OVERRIDE_TESTS = (
+    torch._C._has_torch_function,
+    torch._C._has_torch_function_unary,
+    torch._C._has_torch_function_variadic,
+)
+DISABLED_OVERRIDE: Any = torch._C._disabled_torch_function_impl
+# Settings that only a native call changes, and functions of their arguments alone.
+STATE_READERS: tuple[Any, ...] = tuple(
+    getattr(torch._C, name)
+    for name in (
+        *("_get_tracing_state", "_is_tracing", "_get_cudnn_enabled", "_get_mkldnn_enabled"),
+        *("_get_deterministic_algorithms", "_are_functorch_transforms_active"),
+        *("_len_torch_dispatch_stack", "_len_torch_function_stack", "_is_torch_function_enabled"),
+        *("_is_torch_function_mode_enabled", "_get_privateuse1_backend_name", "_get_default_device"),
+    )
+)
+PURE_FUNCTIONS: tuple[Any, ...] = (
+    torch._C._is_autocast_available,
+    torch._C._infer_size,
+    torch._C._nn._parse_to,
+)
+FORWARD_AD_LEVEL = vars(torch.autograd.forward_ad), "_current_level"
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version

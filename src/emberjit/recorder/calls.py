@@ -18,15 +18,17 @@ from emberjit.recorder.mappings import entries_of, new_dict
 from emberjit.recorder.plain_data import as_builtin, compute
 from emberjit.recorder.reasons import LIMITS, Unmodelled
 from emberjit.recorder.sequences import all_items, items_of, new_tuple
-from emberjit.recorder.table import FAMILIES, MODELS, PURE, General, is_opaque
+from emberjit.recorder.table import FAMILIES, MODELS, PURE, UNWRAPPED, General, is_opaque
 from emberjit.recorder.tracer import Tracer
-from emberjit.recorder.values import ATOMS, Value, new_object
+from emberjit.recorder.values import SCALARS, Value, new_object
 
 Args = Sequence[Value]
 Keywords = Mapping[str, Value]
 
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
+_HASHABLE_CALLABLES = (*_DESCRIPTORS, *_BOUND, types.FunctionType)
+_PURE_CLASSES = {*SCALARS, bool, types.NoneType}
 _families: dict[object, General | None] = {}
 # Programs that have run past a limit, and are called natively from then on.
 ABANDONED: weakref.WeakSet[Program] = weakref.WeakSet()
@@ -60,7 +62,13 @@ def dispatch(tracer: Tracer, function: Value, args: Args, keywords: Keywords) ->
 
 
 def is_known(native: object) -> bool:
-    return native in MODELS or native in TWINS or native in PURE or bool(_family_of(native))
+    return type(native) in _HASHABLE_CALLABLES and (
+        native in MODELS
+        or native in TWINS
+        or native in PURE
+        or (type(native) in _DESCRIPTORS and getattr(native, "__objclass__", 0) in _PURE_CLASSES)
+        or bool(_family_of(native))
+    )
 
 
 def _family_of(native: object) -> General | None:
@@ -104,7 +112,7 @@ def call_native(tracer: Tracer, native: Any, args: Args, keywords: Keywords) -> 
         if result is not None:
             return result
     twin = TWINS.get(native)
-    if native in PURE or getattr(native, "__objclass__", None) in ATOMS:
+    if native in PURE or getattr(native, "__objclass__", None) in _PURE_CLASSES:
         try:
             return compute(tracer, native, _unwrapped(tracer, native, args), keywords)
         except Unmodelled:
@@ -189,6 +197,12 @@ def inline(tracer: Tracer, function: Value, args: Args, keywords: Keywords) -> V
             return fields.get(tracer, function, name)
 
         code, namespace = tracer.fix(part("__code__")), tracer.fix(part("__globals__"))
+        wrapped = UNWRAPPED.get((namespace.get("__name__"), code.co_qualname))
+        if wrapped in code.co_freevars:
+            cell = items_of(tracer, part("__closure__")).item(
+                tracer, Value(code.co_freevars.index(wrapped))
+            )
+            return tracer.call(tracer.read_cell(cell), args, keywords)
         if not is_hidden(namespace) and (
             is_opaque(namespace.get("__name__"), code.co_qualname)
             or len(tracer.frames) > LIMITS.inlined_frames
@@ -220,6 +234,7 @@ def inline(tracer: Tracer, function: Value, args: Args, keywords: Keywords) -> V
     frame = Frame(program, namespace, variables)
     if not program.resumable:
         tracer.frames.append(frame)
+        tracer.start = tracer.start or tracer.location()
         return EMPTY
     return _new_generator(tracer, frame, function)
 
@@ -254,7 +269,11 @@ def _new_generator(tracer: Tracer, frame: Frame[Value], function: Value) -> Valu
         tracer, types.CoroutineType if flags & inspect.CO_COROUTINE else types.GeneratorType, frame
     )
     assert generator.shadow is not None
-    code = Value(function.real.__code__) if function.fixed else fields.get(tracer, function, "__code__")
+    code = (
+        Value(function.real.__code__)
+        if function.fixed
+        else fields.get(tracer, function, "__code__")
+    )
     generator.shadow.fields.update(function=function, gi_code=code, cr_code=code)
     if flags & inspect.CO_ASYNC_GENERATOR:
         return new_object(generators.AsyncGenerator, body=generator)

@@ -32,7 +32,9 @@ def is_constant_class(cls: type) -> bool:
 
 def is_ours(cls: type) -> bool:
     module = _proxy(cls).get("__module__")
-    return type(module) is str and module.startswith(("emberjit.interpreter.", "emberjit.bytecode."))
+    return type(module) is str and module.startswith(
+        ("emberjit.interpreter.", "emberjit.bytecode.")
+    )
 
 
 def namespace_of(cls: type) -> dict[str, Any]:

@@ -68,7 +68,9 @@ def _spell(key: Any) -> tuple[Operand, Any]:
         return key.operand, hint_of(key.operand)
     if isinstance(key, Shadow):
         source = key.source
-        return (MISSING, MISSING) if source is None or source.late else (source.operand, source.real)
+        return (
+            (MISSING, MISSING) if source is None or source.late else (source.operand, source.real)
+        )
     if type(key) is tuple:
         parts = [_spell(part) for part in key]
         if any(real is MISSING for _, real in parts):
@@ -199,7 +201,9 @@ class Entries:
             if _is_constant(filed):
                 return NONE if present else EMPTY
         elif present and exact and not self.is_set:
-            return tracer.load(source.real[real], operator.getitem, container, operand, required=True)
+            return tracer.load(
+                source.real[real], operator.getitem, container, operand, required=True
+            )
         if type(filed) is Changing and filed.operand.late:
             tracer.decide(Value(present, filed.operand))
         if present:

@@ -75,13 +75,6 @@ class Recorder(Tracer):
             self.apply(generators.finalize, [new_object(cls, frame)])
             self.frames[-1].default = Value(MISSING)
 
-    def leave(self, frame: Frame[Value], value: Value) -> None:
-        # A frame that interrupts another to close a generator returns nothing to it.
-        if frame.default is not EMPTY and not frame.program.resumable:
-            self.frames.pop()
-        else:
-            super().leave(frame, value)
-
     def jump(self, frame: Frame[Value], target: int) -> None:
         back_edge, frame.position = target < frame.position, target
         if not back_edge:

@@ -37,6 +37,7 @@ class Recorded(NamedTuple):
     result and the exception of its native call, if that has been made."""
 
     segment: Segment
+    start: Location | None
     value: Any
     changing: Sequence[int]
     outcome: tuple[Any, BaseException | None] | None
@@ -50,7 +51,7 @@ class Abandoned(NamedTuple):
     location: Location | None
     program: Program | None
     error: BaseException | None = None
-    fault: Exception | None = None
+    detail: Exception | str | None = None
 
 
 def record(
@@ -58,13 +59,14 @@ def record(
 ) -> Recorded | Abandoned:
     recorder = Recorder(history, loop_heads)
     error = snapshots.restore(recorder, snapshot, state)
+    recorder.start = recorder.location()
     try:
         if error is not EMPTY:
             recorder.unwind(error, again=False, linked=True)
         del error
         recorder.run()
     except Exception as fault:
-        return _abandon(recorder, Fallback.FAULT)._replace(fault=fault)
+        return _abandon(recorder, Fallback.FAULT)._replace(detail=fault)
     except BaseException as interrupt:
         return _abandon(recorder, None)._replace(error=interrupt)
     if recorder.gives_up is not None:
@@ -148,7 +150,8 @@ def _finish(recorder: Recorder) -> Recorded:
         )
     exit.location = recorder.location()
     segment = _assemble(recorder, builder, exit)
-    return Recorded(segment, _evaluate(builder, exit.value), changing, call and call.outcome)
+    value = _evaluate(builder, exit.value)
+    return Recorded(segment, recorder.start, value, changing, call and call.outcome)
 
 
 def _assemble(recorder: Recorder, builder: Builder, exit: Exit) -> Segment:

@@ -43,6 +43,8 @@ OPAQUE = {
     *("logging:Logger._log", "logging:getLogger", "copy:deepcopy", "inspect:signature", "tqdm"),
     *("warnings", "_py_warnings", "numpy", "triton", "unittest.mock", "emberjit"),
 }
+# Wrappers that do nothing for us, by module and name, each with the free variable that it calls.
+UNWRAPPED: dict[tuple[object, str], str] = {}
 
 
 def models(*natives: object) -> Callable[[M], M]:

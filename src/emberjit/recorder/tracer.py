@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from emberjit.bytecode.primitives import MISSING
 from emberjit.interpreter.frames import Frame
 from emberjit.interpreter.machine import Machine
-from emberjit.ir.assumptions import Assumptions, same_value
+from emberjit.ir.assumptions import Condition, same_value
 from emberjit.ir.nodes import Location, Node, Operand, Slot
 from emberjit.ir.predicates import has_type
 from emberjit.ir.sizes import Expression, symbolic
@@ -37,6 +37,8 @@ class Tracer(Machine[Value]):
         self.effects: list[tuple[Callable[..., Any], Sequence[Value]]] = []
         self.shadows: dict[int, Shadow] = {}
         self.class_attributes: dict[tuple[int, str], Value] = {}
+        # The first line of the user's that the segment runs.
+        self.start: Location | None = None
         self.native_call: NativeCall | None = None
         # Generators that the program has let go of in the middle of a `try`.
         self.dropped: list[Frame[Value]] = []
@@ -60,7 +62,9 @@ class Tracer(Machine[Value]):
     ) -> Value:
         """A value read from the heap as it was on entry; `required` if the read can fail."""
         hint = real if type(real) in ATOMS else None
-        return Value(real, self.trace.step(function, args, hint=hint, required=required), loaded=True)
+        return Value(
+            real, self.trace.step(function, args, hint=hint, required=required), loaded=True
+        )
 
     def type_of(self, value: Value) -> type:
         if not value.typed:
@@ -109,8 +113,8 @@ class Tracer(Machine[Value]):
     def size(self, size: int | Expression) -> Value:
         return Value(size) if isinstance(size, int) else Value(size.hint, size, typed=True)
 
-    def assume(self, assumptions: Assumptions) -> None:
-        for function, args, outcome in assumptions.conditions:
+    def assume(self, conditions: Sequence[Condition]) -> None:
+        for function, args, outcome in conditions:
             if outcome:
                 self.trace.guard(function, *args)
             else:

@@ -169,4 +169,6 @@ class AsyncStep(StandIn):
             return self
         if self.closing:
             return self.body.aclose()
-        return self.body.asend(self.value) if self.error is MISSING else self.body.athrow(self.error)
+        return (
+            self.body.asend(self.value) if self.error is MISSING else self.body.athrow(self.error)
+        )

@@ -56,7 +56,9 @@ class SequenceIterator(Iterator):
     def native(self) -> Any:
         base = sequence_base(type(self.sequence))
         iterator = base.__iter__(self.sequence)
-        iterator.__setstate__(base.__len__(self.sequence) if self.position is None else self.position)
+        iterator.__setstate__(
+            base.__len__(self.sequence) if self.position is None else self.position
+        )
         if self.position is None:
             next(iterator, None)
         return iterator
@@ -84,7 +86,9 @@ class KeyIterator(Iterator):
         if (dict.__len__(mapping) if is_dict else len(mapping)) != len(self.keys):
             if isinstance(mapping, OrderedDict):
                 raise RuntimeError("OrderedDict mutated during iteration")
-            raise RuntimeError(f"{'dictionary' if is_dict else 'Set'} changed size during iteration")
+            raise RuntimeError(
+                f"{'dictionary' if is_dict else 'Set'} changed size during iteration"
+            )
         if self.position == len(self.keys):
             self.position = None
             return MISSING

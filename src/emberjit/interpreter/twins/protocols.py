@@ -129,7 +129,9 @@ def converted(value: Any, name: str, wanted: type, /, *args: Any) -> Any:
     got = type_name(type(result))
     if name == "__format__":
         raise TypeError(f"__format__ must return a str, not {got}")
-    raise TypeError(f"{name} returned non-{'string' if wanted is str else wanted.__name__} (type {got})")
+    raise TypeError(
+        f"{name} returned non-{'string' if wanted is str else wanted.__name__} (type {got})"
+    )
 
 
 def hashed(value: Any) -> int:

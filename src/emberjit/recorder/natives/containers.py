@@ -67,7 +67,9 @@ def to_tuple(tracer: Tracer, source: Value) -> Value | None:
 
 @models(intrinsics.positional_arguments)
 def positional_arguments(tracer: Tracer, source: Value, function: Value) -> Value:
-    return to_tuple(tracer, source) or _as_written(tracer, intrinsics.positional_arguments, source, function)
+    return to_tuple(tracer, source) or _as_written(
+        tracer, intrinsics.positional_arguments, source, function
+    )
 
 
 def _as_written(tracer: Tracer, intrinsic: Callable[..., Any], *args: Value) -> Value:
@@ -401,6 +403,14 @@ def proxied(proxy: MappingProxyType[Any, Any]) -> Any:
     return gc.get_referents(proxy)[0]
 
 
-for _name in ("__getitem__", "__contains__", "__len__", "__iter__", "get", "keys", "values", "items"):
+for _name in (
+    "__getitem__",
+    "__contains__",
+    "__len__",
+    "__iter__",
+    "get",
+    "keys",
+    "values",
+    "items",
+):
     _through_proxy(_name)
-

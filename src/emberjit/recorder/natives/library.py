@@ -47,7 +47,9 @@ reads_state(threading.get_ident, os.getpid, sys.getrecursionlimit)
 
 @models(weakref.ref.__call__)
 def dereference(tracer: Tracer, reference: Value) -> Value:
-    return tracer.load(weakref.ref.__call__(reference.real), weakref.ref.__call__, reference.operand)
+    return tracer.load(
+        weakref.ref.__call__(reference.real), weakref.ref.__call__, reference.operand
+    )
 
 
 def _variable_value(tracer: Tracer, variable: Value) -> Value:

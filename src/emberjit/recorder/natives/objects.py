@@ -225,7 +225,9 @@ def call_class(tracer: Tracer, cls: Value, /, *args: Value, **keywords: Value) -
 
 @models(type)
 def class_of(tracer: Tracer, value: Value) -> Value:
-    return Value(tracer.type_of(value) if tracer.frames[-1].hidden else visible_class(tracer, value))
+    return Value(
+        tracer.type_of(value) if tracer.frames[-1].hidden else visible_class(tracer, value)
+    )
 
 
 @models(id)
@@ -234,7 +236,9 @@ def identity(tracer: Tracer, value: Value) -> Value:
         raise Unmodelled
     if value.fixed:
         return Value(id(value.real))
-    return Value(id(value.real), tracer.trace.step(id, (value.node,), hint=id(value.real)), typed=True)
+    return Value(
+        id(value.real), tracer.trace.step(id, (value.node,), hint=id(value.real)), typed=True
+    )
 
 
 def _classes_in(tracer: Tracer, wanted: Value) -> Value | None:

@@ -7,7 +7,6 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from emberjit.bytecode.primitives import MISSING
 from emberjit.interpreter.frames import EMPTY
 from emberjit.interpreter.twins import containers, protocols
 from emberjit.recorder import classes
@@ -35,7 +34,9 @@ def _arithmetic(name: str, symbol: str) -> Operator:
     return Operator(getattr(operator, f"__{name}__"), symbol, f"__{name}__", f"__r{name}__")
 
 
-_NAMES = "add + sub - mul * truediv / floordiv // mod % matmul @ and & or | xor ^ lshift << rshift >>"
+_NAMES = (
+    "add + sub - mul * truediv / floordiv // mod % matmul @ and & or | xor ^ lshift << rshift >>"
+)
 ARITHMETIC = [_arithmetic(*pair) for pair in zip(_NAMES.split()[::2], _NAMES.split()[1::2])]
 ARITHMETIC.append(_arithmetic("pow", "** or pow()"))
 ORDERINGS = [
@@ -100,10 +101,14 @@ def binary(tracer: Tracer, op: Operator, left: Value, right: Value, *, in_place:
     return tracer.apply(protocols.operate, [Value(symbol), left, right, *packed])
 
 
-def _on_builtins(tracer: Tracer, op: Operator, left: Value, right: Value, *, in_place: bool) -> Value:
+def _on_builtins(
+    tracer: Tracer, op: Operator, left: Value, right: Value, *, in_place: bool
+) -> Value:
     """An operator whose operands have only the methods of `object` and the built-in types."""
     function, ours, theirs = op.function, _family(left.cls), _family(right.cls)
-    if (function is operator.eq or function is operator.ne) and (ours is None or ours is not theirs):
+    if (function is operator.eq or function is operator.ne) and (
+        ours is None or ours is not theirs
+    ):
         return boolean(tracer.identical(left, right) is (function is operator.eq))
     if ours is list and in_place:
         if function is not operator.add:
@@ -223,7 +228,7 @@ def truth(tracer: Tracer, value: Value = FALSE) -> Value:
     cls = tracer.type_of(value)
     method = lookup(tracer, cls, "__bool__")
     if method is not EMPTY:
-        if method.cls is types.WrapperDescriptorType or method.cls is types.MethodDescriptorType:
+        if method.cls in (types.WrapperDescriptorType, types.MethodDescriptorType):
             return tracer.call(method, [value], {})
         return tracer.apply(protocols.truth_by_method, [value])
     if lookup(tracer, cls, "__len__") is EMPTY:
@@ -322,7 +327,7 @@ def class_text(tracer: Tracer, cls: Value) -> Value:
 def hashed(tracer: Tracer, value: Value) -> Value:
     if value.cls not in ATOMS:
         method = lookup(tracer, tracer.type_of(value), "__hash__")
-        if tracer.type_of(method) is types.FunctionType:
+        if method.cls is types.FunctionType:
             return tracer.apply(protocols.hashed, [value])
     return compute(tracer, hash, [as_builtin(tracer, value)])
 
@@ -335,8 +340,3 @@ def call(tracer: Tracer, function: Value, /, *args: Value, **keywords: Value) ->
 @models(callable)
 def is_callable(tracer: Tracer, value: Value) -> Value:
     return boolean(lookup(tracer, tracer.type_of(value), "__call__") is not EMPTY)
-
-
-def optional(value: Value) -> Value:
-    """A value as twins take one that may be absent."""
-    return Value(MISSING) if value is EMPTY else value

@@ -1,0 +1,119 @@
+"""The rest of torch: its value types, its settings, and the Python code that is not inlined."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from emberjit.bytecode.primitives import MISSING
+from emberjit.ir import torch_private
+from emberjit.recorder import classes
+from emberjit.recorder.mappings import HASHED_BY_IDENTITY
+from emberjit.recorder.natives import containers, operators
+from emberjit.recorder.natives.library import reads_state
+from emberjit.recorder.plain_data import TUPLES
+from emberjit.recorder.reasons import Unmodelled
+from emberjit.recorder.sequences import all_items, new_tuple
+from emberjit.recorder.table import MODELS, OPAQUE, PURE, UNWRAPPED, models
+from emberjit.recorder.tensors.state import PLAIN_TYPES, state_of
+from emberjit.recorder.tracer import Tracer
+from emberjit.recorder.values import ATOMS, FALSE, NONE, SINGLETONS, Value
+
+SINGLETONS.update((torch.dtype, torch.layout, torch.memory_format))
+ATOMS.update(SINGLETONS, (torch.device, torch.finfo, torch.iinfo))
+TUPLES.add(torch.Size)
+HASHED_BY_IDENTITY.add(torch.Tensor.__hash__)
+operators.NUMERIC.update(PLAIN_TYPES)
+PURE.update(torch_private.PURE_FUNCTIONS)
+PURE.update((torch.device, torch.iinfo, torch.promote_types, torch.can_cast, torch.Size.__repr__))
+reads_state(*torch_private.STATE_READERS)
+reads_state(torch.get_default_dtype, torch.is_inference_mode_enabled, torch.get_num_threads)
+
+OPAQUE.update(
+    (
+        *(
+            "torch._dynamo",
+            "torch._inductor",
+            "torch._functorch",
+            "torch.export",
+            "torch.jit._trace:trace",
+        ),
+        *("torch._tensor_str", "torch.serialization", "torch.random", "torch._library"),
+        *("torch._tensor:Tensor.__deepcopy__", "torch._tensor:Tensor.__reduce_ex__"),
+        *("torch.autograd:backward", "torch.autograd:grad", "torch.fx.graph"),
+        "torch.distributed.distributed_c10d",
+    )
+)
+UNWRAPPED["torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn"] = "fn"
+UNWRAPPED["torch._compile", "_disable_dynamo.<locals>.inner"] = "fn"
+
+
+@models(torch_private.log_api_usage)
+def log_api_usage(tracer: Tracer, event: Value) -> Value:
+    return NONE
+
+
+@models(torch.finfo)
+def float_limits(tracer: Tracer, dtype: Value) -> Value:
+    if dtype.cls is not torch.dtype or not (dtype.real.is_floating_point or dtype.real.is_complex):
+        raise Unmodelled
+    return Value(torch.finfo(tracer.fix(dtype)))
+
+
+@models(torch.Size)
+def make_size(tracer: Tracer, sizes: Value) -> Value:
+    items = all_items(tracer, sizes) if containers.is_plain_sequence(tracer, sizes) else None
+    if items is None or any(tracer.type_of(item) is not int for item in items):
+        raise Unmodelled
+    return new_tuple(items, torch.Size)
+
+
+@models(torch.Size.numel)
+def size_product(tracer: Tracer, size: Value) -> Value:
+    return tracer.size(math.prod(map(tracer.scalar, all_items(tracer, size))))
+
+
+@models(torch.Size.__add__)
+def join_sizes(tracer: Tracer, size: Value, other: Value) -> Value:
+    return make_size(tracer, new_tuple(all_items(tracer, size) + _tuple_items(tracer, other)))
+
+
+@models(torch.Size.__radd__)
+def join_sizes_reflected(tracer: Tracer, size: Value, other: Value) -> Value:
+    return make_size(tracer, new_tuple(_tuple_items(tracer, other) + all_items(tracer, size)))
+
+
+def _tuple_items(tracer: Tracer, value: Value) -> list[Value]:
+    if not issubclass(value.cls, tuple):
+        raise Unmodelled
+    return all_items(tracer, value)
+
+
+MODELS[torch.Size.__getitem__] = MODELS[tuple.__getitem__]
+MODELS[torch.Size.__len__] = MODELS[tuple.__len__]
+
+
+def _overrides(tracer: Tracer, values: list[Value]) -> Value:
+    """`has_torch_function`. Where something does override, the native call says so."""
+    for value in values:
+        cls = tracer.type_of(value)
+        if cls not in PLAIN_TYPES and not classes.inherits(
+            tracer, cls, "__torch_function__", MISSING, torch_private.DISABLED_OVERRIDE
+        ):
+            raise Unmodelled
+    if state_of(tracer).intercepted:
+        raise Unmodelled
+    return FALSE
+
+
+@models(torch_private.OVERRIDE_TESTS[0])
+def any_overrides(tracer: Tracer, values: Value) -> Value:
+    if not containers.is_plain_sequence(tracer, values):
+        raise Unmodelled
+    return _overrides(tracer, all_items(tracer, values))
+
+
+@models(*torch_private.OVERRIDE_TESTS[1:])
+def one_overrides(tracer: Tracer, *values: Value) -> Value:
+    return _overrides(tracer, list(values))

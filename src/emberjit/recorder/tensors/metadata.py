@@ -1,0 +1,168 @@
+"""What a tensor says about itself. The guards on inputs decide nearly all of it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from emberjit.interpreter.frames import EMPTY
+from emberjit.ir.assumptions import Assumptions
+from emberjit.ir.sizes import Size
+from emberjit.ir.tensors import Tensor
+from emberjit.ir.torch_private import TENSOR_METHODS
+from emberjit.recorder.plain_data import as_builtin
+from emberjit.recorder.reasons import Unmodelled
+from emberjit.recorder.sequences import new_tuple
+from emberjit.recorder.table import models
+from emberjit.recorder.tensors.operations import read_data
+from emberjit.recorder.tensors.state import PLAIN_TYPES, node_of, state_of
+from emberjit.recorder.tracer import Tracer
+from emberjit.recorder.values import NONE, TRUE, Value, boolean
+
+_MEMBERS = vars(TENSOR_METHODS)
+_GUARDED_ATTRIBUTES = (
+    *("dtype", "device", "layout", "ndim", "requires_grad", "itemsize", "is_nested", "is_mkldnn"),
+    *("is_cpu", "is_cuda", "is_meta", "is_mps", "is_xpu", "is_xla", "is_mtia", "is_ipu"),
+    *("is_sparse", "is_sparse_csr", "is_quantized"),
+)
+_GUARDED_METHODS = (
+    *("dim", "ndimension", "element_size", "get_device", "is_floating_point", "is_complex"),
+    *("is_signed", "is_conj", "is_neg", "is_inference"),
+)
+
+
+def _guarded(query: Any) -> None:
+    @models(query)
+    def answer(tracer: Tracer, tensor: Value) -> Value:
+        node_of(tracer, tensor)
+        return Value(query(tensor.real))
+
+
+for _name in _GUARDED_ATTRIBUTES:
+    _guarded(_MEMBERS[_name].__get__)
+for _name in _GUARDED_METHODS:
+    _guarded(_MEMBERS[_name])
+    if hasattr(torch, _name):
+        _guarded(getattr(torch, _name))
+
+
+def _select(tracer: Tracer, sizes: tuple[Size, ...], axis: Value, cls: type) -> Value:
+    if axis is EMPTY or axis.real is None:
+        if axis is not EMPTY:
+            tracer.fix(axis)
+        return new_tuple(map(tracer.size, sizes), cls)
+    axis = as_builtin(tracer, axis)
+    if axis.cls is not int or not -len(sizes) <= axis.real < len(sizes):
+        raise Unmodelled
+    return tracer.size(sizes[tracer.fix(axis)])
+
+
+@models(_MEMBERS["shape"].__get__, _MEMBERS["size"])
+def shape(tracer: Tracer, tensor: Value, axis: Value = EMPTY, *, dim: Value = EMPTY) -> Value:
+    return _select(
+        tracer, node_of(tracer, tensor).sizes, dim if axis is EMPTY else axis, torch.Size
+    )
+
+
+@models(_MEMBERS["stride"])
+def stride(tracer: Tracer, tensor: Value, axis: Value = EMPTY) -> Value:
+    node = node_of(tracer, tensor)
+    if node.origin is not None or not (0 in node.sizes or 1 in node.sizes):
+        return _select(tracer, node.strides, axis, tuple)
+    given = [] if axis is EMPTY else [axis]
+    return read_data(tracer, _MEMBERS["stride"], tensor, *given, fallible=bool(given))
+
+
+@models(_MEMBERS["numel"], _MEMBERS["nelement"], torch.numel)
+def element_count(tracer: Tracer, tensor: Value) -> Value:
+    return tracer.size(math.prod(node_of(tracer, tensor).sizes))
+
+
+@models(_MEMBERS["nbytes"].__get__)
+def byte_count(tracer: Tracer, tensor: Value) -> Value:
+    node = node_of(tracer, tensor)
+    return tracer.size(math.prod(node.sizes) * node.dtype.itemsize)
+
+
+@models(_MEMBERS["storage_offset"])
+def storage_offset(tracer: Tracer, tensor: Value) -> Value:
+    return read_data(tracer, _MEMBERS["storage_offset"], tensor, fallible=False)
+
+
+@models(_MEMBERS["is_contiguous"])
+def is_contiguous(tracer: Tracer, tensor: Value, *, memory_format: Value = EMPTY) -> Value:
+    node = node_of(tracer, tensor)
+    wanted = torch.contiguous_format if memory_format is EMPTY else tracer.fix(memory_format)
+    if not isinstance(wanted, torch.memory_format):
+        raise Unmodelled
+    if all(isinstance(size, int) for size in (*node.sizes, *node.strides)):
+        return boolean(tensor.real.is_contiguous(memory_format=wanted))
+    if wanted is not torch.contiguous_format:
+        method = _MEMBERS["is_contiguous"]
+        return read_data(tracer, method, tensor, fallible=False, memory_format=memory_format)
+    return boolean(0 in node.sizes or _is_dense(tracer, node))
+
+
+def _is_dense(tracer: Tracer, node: Tensor) -> bool:
+    assumptions, dense = Assumptions(), True
+    extent: Size = 1
+    for size, step in zip(reversed(node.sizes), reversed(node.strides)):
+        dense = dense and (size == 1 or assumptions.equal(step, extent))
+        extent = extent * size
+    tracer.assume(assumptions.conditions)
+    return dense
+
+
+@models(_MEMBERS["type"])
+def type_name(tracer: Tracer, tensor: Value) -> Value:
+    node_of(tracer, tensor)
+    return Value(tensor.real.type())
+
+
+def _history(name: str, fresh: Value) -> None:
+    """No segment changes these on an input; a result that needs no gradient has none."""
+    query = _MEMBERS[name].__get__
+
+    @models(query)
+    def answer(tracer: Tracer, tensor: Value) -> Value:
+        node = node_of(tracer, tensor)
+        if node.origin is not None:
+            return tracer.load(query(tensor.real), query, node.origin)
+        if node.requires_grad:
+            raise Unmodelled
+        return fresh
+
+
+_history("is_leaf", TRUE)
+_history("grad_fn", NONE)
+
+
+def _leaf_shadow(tracer: Tracer, tensor: Value) -> Any:
+    """Reading the gradient of any other tensor may warn."""
+    if tensor.late or state_of(tracer).intercepted or tensor.cls not in PLAIN_TYPES:
+        raise Unmodelled
+    shadow = tracer.shadow(tensor)
+    if not tracer.fix(tracer.load(tensor.real.is_leaf, getattr, tensor.operand, "is_leaf")):
+        raise Unmodelled
+    return shadow
+
+
+@models(_MEMBERS["grad"].__get__)
+def gradient(tracer: Tracer, tensor: Value) -> Value:
+    fields = _leaf_shadow(tracer, tensor).fields
+    if "grad" not in fields:
+        fields["grad"] = tracer.load(tensor.real.grad, getattr, tensor.operand, "grad")
+    found: Value = fields["grad"]
+    return found
+
+
+@models(_MEMBERS["grad"].__set__)
+def set_gradient(tracer: Tracer, tensor: Value, value: Value) -> Value:
+    if not tracer.is_object(value, None):
+        raise Unmodelled
+    shadow = _leaf_shadow(tracer, tensor)
+    shadow.fields["grad"] = value
+    tracer.effect(shadow, _MEMBERS["grad"].__set__, value)
+    return NONE

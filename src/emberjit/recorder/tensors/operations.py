@@ -1,0 +1,217 @@
+"""Tensor operations: each is really made, and becomes a call in the graph if it can replay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from emberjit import ops
+from emberjit.interpreter import stubs
+from emberjit.interpreter.frames import EMPTY
+from emberjit.ir.assumptions import Assumptions
+from emberjit.ir.modes import switches
+from emberjit.ir.nodes import Guard, Operand, Step, nodes_in
+from emberjit.ir.tensors import Call, Tensor
+from emberjit.ir.torch_private import TENSOR_METHODS
+from emberjit.recorder.plain_data import TUPLES, as_builtin, bounds_of
+from emberjit.recorder.reasons import Unmodelled
+from emberjit.recorder.sequences import all_items, new_list, new_tuple
+from emberjit.recorder.table import FAMILIES, models
+from emberjit.recorder.tensors import transactions
+from emberjit.recorder.tensors.state import TensorState, node_of, result_value, state_of
+from emberjit.recorder.tracer import NativeCall, Tracer
+from emberjit.recorder.values import ATOMS, NONE, Value
+
+_PYTHON_DTYPES = (bool, int, float, complex)
+
+
+class Arguments:
+    """A call's arguments as operands and as real objects, and the tensors among them."""
+
+    def __init__(
+        self, tracer: Tracer, args: Sequence[Value], keywords: Mapping[str, Value]
+    ) -> None:
+        self.tracer = tracer
+        self.tensors: dict[Tensor, Value] = {}
+        self.generators: list[Operand] = []
+        self.operands, self.reals = self._sequence(args)
+        operands, reals = self._sequence(list(keywords.values()))
+        self.keyword_operands = dict(zip(keywords, operands))
+        self.keyword_reals = dict(zip(keywords, reals))
+
+    def _sequence(self, values: Sequence[Value]) -> tuple[tuple[Operand, ...], tuple[Any, ...]]:
+        pairs = [self._convert(value) for value in values]
+        return tuple([operand for operand, _ in pairs]), tuple([real for _, real in pairs])
+
+    def _convert(self, value: Value) -> tuple[Operand, Any]:
+        tracer, cls = self.tracer, value.cls
+        if cls in ATOMS:
+            return tracer.scalar(value), value.real
+        if issubclass(cls, torch.Tensor):
+            node = node_of(tracer, value)
+            self.tensors[node] = value
+            return node, value.real
+        if cls is list or cls in TUPLES:
+            operands, reals = self._sequence(all_items(tracer, value))
+            return (list(operands) if cls is list else operands), cls(reals)
+        if cls is slice:
+            operands, reals = self._sequence(bounds_of(tracer, value))
+            return slice(*operands), slice(*reals)
+        if cls is range:
+            made = range(*map(tracer.fix, bounds_of(tracer, value)))
+            return made, made
+        if cls is torch.Generator:
+            source = tracer.shadow(value).source
+            assert source is not None
+            self.generators.append(source.operand)
+            return source.operand, value.real
+        if cls is type and value.real in _PYTHON_DTYPES:
+            return tracer.fix(value), value.real
+        if issubclass(cls, int | float | str) and cls.__module__ != "numpy":
+            return self._convert(as_builtin(tracer, value))
+        raise Unmodelled
+
+    def node_for(self, real: torch.Tensor) -> Tensor:
+        return next(node for node, value in self.tensors.items() if value.real is real)
+
+
+def _under_modes(state: TensorState, function: Callable[..., Any], *args: Any) -> Any:
+    if state.modes == state.entry:
+        return function(*args)
+    try:
+        for switch, given in switches(state.entry, state.modes):
+            switch(*given)
+        return function(*args)
+    finally:
+        for switch, given in switches(state.modes, state.entry):
+            switch(*given)
+
+
+def operate(
+    tracer: Tracer, function: Any, args: Sequence[Value], keywords: Mapping[str, Value]
+) -> Value:
+    state = state_of(tracer)
+    tracer.idle_since = tracer.instructions
+    if state.intercepted:
+        raise Unmodelled
+    result: Value = _under_modes(
+        state, _operate, tracer, state, function, args, keywords, Arguments(tracer, args, keywords)
+    )
+    return result
+
+
+def _operate(
+    tracer: Tracer,
+    state: TensorState,
+    function: Any,
+    args: Sequence[Value],
+    keywords: Mapping[str, Value],
+    given: Arguments,
+) -> Value:
+    behaviour = ops.behaviour(function, given.reals, given.keyword_reals)
+    if behaviour is None:
+        raise Unmodelled
+    writes = tuple(map(given.node_for, behaviour.writes))
+    roots = [node.memory.root for node in writes if node.memory.root.origin is not None]
+    # A write that autograd records changes the input's history, which cannot be put back.
+    tracked = state.modes.grad and any(node.requires_grad for node in (*given.tensors, *roots))
+    if roots and (tracked or not state.can_write(roots)):
+        raise Unmodelled
+    try:
+        result = function(*given.reals, **given.keyword_reals)
+    except Exception as error:
+        outcome = None, stubs.below_stubs(error, 0)
+        tracer.native_call = NativeCall(Value(function), args, keywords, outcome)
+        return EMPTY
+    call = Call(
+        function,
+        given.operands,
+        given.keyword_operands,
+        state.modes,
+        tracer.location(),
+        writes=writes,
+        random=behaviour.random,
+    )
+    if not _append(tracer, state, call, given, result, roots):
+        tracer.native_call = NativeCall(Value(function), args, keywords, (result, None))
+        return EMPTY
+    reals = result if call.unpacks else [result] * len(call.results)
+    values = []
+    for node, real in zip(call.results, reals):
+        if node is not None and node not in given.tensors:
+            given.tensors[node] = result_value(real, node)
+        values.append(NONE if node is None else given.tensors[node])
+    if call.unpacks:
+        return new_list(values) if type(result) is list else new_tuple(values, type(result))
+    return values[0] if values else NONE
+
+
+def _append(
+    tracer: Tracer,
+    state: TensorState,
+    call: Call,
+    given: Arguments,
+    result: Any,
+    roots: list[Tensor],
+) -> bool:
+    """Add a call that has been made to the graph, unless a failure of it could not be undone."""
+    assumptions, trace = Assumptions(), tracer.trace
+    after = ops.describe(call, given.reals, given.keyword_reals, result, assumptions)
+    if after is None:
+        return False
+    generators = given.generators
+    if call.random and not generators:
+        tensors = [node for node in (*call.results, *call.writes) if node is not None]
+        generators = [transactions.default_generator(node.device) for node in tensors]
+    final = not state.can_undo(roots) or any(generator is None for generator in generators)
+    late = [c for c in assumptions.conditions if any(node.late for node in nodes_in(c.args))]
+    checked = call.fallible or bool(late) or any(isinstance(step, Guard) for step in after)
+    if checked and (final or trace.committed):
+        return False
+    afterwards = [c for c in late if not set(after).isdisjoint(nodes_in(c.args))]
+    tracer.assume([c for c in assumptions.conditions if not any(c is a for a in afterwards)])
+    trace.graph += [call, *after]
+    tracer.assume(afterwards)
+    trace.committed |= final
+    state.written.update(dict.fromkeys(roots))
+    for generator in generators:
+        if generator is not None and not any(generator is known for known in state.generators):
+            state.generators.append(generator)
+    return True
+
+
+FAMILIES.append((ops.is_operation, operate))
+
+
+def read_data(tracer: Tracer, function: Any, *args: Value, fallible: bool, **named: Value) -> Value:
+    """Python data from tensors: a run-time value, and no cut until something depends on it."""
+    given = Arguments(tracer, args, named)
+    tracer.idle_since = tracer.instructions
+    try:
+        result = function(*given.reals, **given.keyword_reals)
+    except Exception:
+        raise Unmodelled from None
+    step = Step(
+        function,
+        given.operands,
+        given.keyword_operands,
+        hint=result if type(result) in ATOMS else None,
+        late=True,
+        required=fallible,
+    )
+    tracer.trace.append(step)
+    return Value(result, step, typed=True)
+
+
+def _reader(function: Any, *, fallible: bool) -> None:
+    @models(function)
+    def read(tracer: Tracer, /, *args: Value, **keywords: Value) -> Value:
+        return read_data(tracer, function, *args, fallible=fallible, **keywords)
+
+
+for _name in ("item", "tolist", "__bool__", "__float__", "__index__", "is_nonzero", "equal"):
+    _reader(vars(TENSOR_METHODS)[_name], fallible=False)
+for _function in (TENSOR_METHODS.__int__, TENSOR_METHODS.allclose, torch.allclose, torch.equal):
+    _reader(_function, fallible=True)

@@ -1,0 +1,239 @@
+"""A recording's tensors: its inputs with their guards, its modes, and what it has written."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from emberjit.ir import torch_private
+from emberjit.ir.modes import Switch, current_modes, switches
+from emberjit.ir.nodes import Constant, Node, Operand, Step
+from emberjit.ir.segments import Segment, is_check
+from emberjit.ir.sizes import Expression, Size, hint, symbolic
+from emberjit.ir.tensors import Call, Tensor
+from emberjit.recorder.history import origin_key
+from emberjit.recorder.reasons import LIMITS, Cut, CutBefore, Unmodelled
+from emberjit.recorder.tensors import transactions
+from emberjit.recorder.tracer import Tracer
+from emberjit.recorder.values import Shadow, Value
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# Its dispatch keys are the thread's, so guarding it guards those even where there is no input.
+with torch.inference_mode(False):
+    _PROBE = torch.empty(0, device="cpu")
+
+
+class Input(NamedTuple):
+    node: Tensor
+    real: torch.Tensor
+
+
+class TensorCheck:
+    """The guard on all of a segment's input tensors, with what it expects in words."""
+
+    def __init__(self, inputs: list[Input]) -> None:
+        nodes = [node for node, _ in inputs]
+        self.expected = [describe(node, real) for node, real in inputs]
+        self.native = torch_private.TensorGuards(
+            *(real for _, real in inputs),
+            _PROBE,
+            dynamic_dims_sizes=[_constants(node.sizes) for node in nodes] + [[0]],
+            dynamic_dims_strides=[_constants(node.strides) for node in nodes] + [[1]],
+        ).check
+
+    def __call__(self, *tensors: torch.Tensor) -> bool:
+        return bool(self.native(*tensors))
+
+    def difference(self, *tensors: Any) -> tuple[int | None, str]:
+        """Which argument failed the guard, and how."""
+        for index, (expected, tensor) in enumerate(zip(self.expected, tensors)):
+            for name, wanted in expected.items():
+                found = getattr(tensor, name)
+                found = found() if callable(found) else found
+                if isinstance(wanted, list):
+                    found = list(found)
+                    if len(found) == len(wanted) and all(
+                        w in (None, f) for w, f in zip(wanted, found)
+                    ):
+                        continue
+                if found != wanted:
+                    return index, f"had {name} {wanted}, and now {found}".replace("None", "any")
+        return None, "a tensor's dispatch keys, or one of torch's modes, changed"
+
+
+def describe(node: Tensor, real: torch.Tensor) -> dict[str, Any]:
+    facts = {name: getattr(real, name) for name in ("layout", "dtype", "device", "requires_grad")}
+    return facts | {"shape": _constants(node.sizes), "stride": _constants(node.strides)}
+
+
+def _constants(sizes: tuple[Size, ...]) -> list[int | None]:
+    return [size if isinstance(size, int) else None for size in sizes]
+
+
+def is_intercepted() -> bool:
+    """Whether something watches or transforms every operation, which must then really be made."""
+    namespace, level = torch_private.FORWARD_AD_LEVEL
+    return bool(
+        torch_private.is_function_mode_enabled()
+        or torch_private.dispatch_mode_count()
+        or torch_private.is_transformed()
+        or namespace[level] >= 0
+        or torch_private.saved_tensor_hooks(True)
+    )
+
+
+class TensorState:
+    """Modes are switched only around each call, so between calls they are those of the entry."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self.entry = self.modes = current_modes()
+        self.intercepted = is_intercepted()
+        self.autocast_nesting = 0
+        self.inputs: list[Input] = []
+        self.written: dict[Tensor, None] = {}
+        self.generators: list[Operand] = []
+        self._symbols: dict[Hashable, Expression] = {}
+        tracer.trace.guard(torch_private.GlobalStateGuard().check)
+        tracer.fix(tracer.load(self.intercepted, is_intercepted))
+
+    def bind(self, tracer: Tracer, source: Value) -> Tensor:
+        """Take a tensor from the heap as an input."""
+        real: torch.Tensor = source.real
+        if source.late or real.layout is not torch.strided or real.is_nested or real.is_quantized:
+            raise Unmodelled
+        origin = Constant(real) if source.node is None else source.node
+        assert isinstance(origin, Node)
+        key = origin_key(origin)
+        sizes = tuple(
+            self._size(tracer, origin, (key, real.dim(), axis), axis, size)
+            for axis, size in enumerate(real.shape)
+        )
+        node = Tensor(
+            real.dtype,
+            real.device,
+            sizes,
+            self._strides(tracer, origin, key, sizes, real.stride()),
+            requires_grad=real.requires_grad,
+            plain=real.is_cpu and not (real.is_conj() or real.is_neg()),
+            origin=origin,
+        )
+        bound = Input(node, real)
+        if self.written and not self._are_disjoint([*self.inputs, bound], self.written):
+            raise CutBefore(Cut.OVERLAP)
+        self.inputs.append(bound)
+        return node
+
+    def _size(self, tracer: Tracer, origin: Node, key: Hashable, axis: int, size: int) -> Size:
+        """Sizes that have been equal in every recording share a symbol."""
+        token = tracer.history.observe(key, size)
+        if token is None or size < 2:
+            return size
+        shape = tracer.trace.step(getattr, (origin, "shape"))
+        step = tracer.trace.step(operator.getitem, (shape, axis), hint=size)
+        if token in self._symbols:
+            tracer.trace.guard(operator.eq, step, self._symbols[token])
+        else:
+            tracer.trace.guard(operator.gt, step, 1)
+            self._symbols[token] = symbolic(step, size, 2)
+        return self._symbols[token]
+
+    def _strides(
+        self, tracer: Tracer, origin: Node, key: int, sizes: tuple[Size, ...], real: tuple[int, ...]
+    ) -> tuple[Size, ...]:
+        """A stride is the extent of the dimensions inside it where that fits, as it mostly does."""
+        strides: list[Size] = list(real)
+        extent: Size = 1
+        previous: Size = 1
+        for axis in sorted(range(len(real)), key=lambda axis: (real[axis], hint(sizes[axis]) > 1)):
+            changes = tracer.history.observe((key, len(real), ~axis), real[axis])
+            fitting = next((s for s in (extent, previous) if hint(s) == real[axis]), None)
+            if fitting is not None:
+                strides[axis] = fitting
+            elif changes and real[axis] > 1:
+                listed = tracer.trace.step(torch.Tensor.stride, (origin,))
+                step = tracer.trace.step(operator.getitem, (listed, axis), hint=real[axis])
+                tracer.trace.guard(operator.gt, step, 1)
+                strides[axis] = symbolic(step, real[axis], 2)
+            if real[axis] and hint(sizes[axis]) > 1:
+                previous, extent = strides[axis], strides[axis] * sizes[axis]
+        if not all(isinstance(stride, int) for stride in strides):
+            listed = tracer.trace.step(torch.Tensor.stride, (origin,))
+            tracer.trace.guard(operator.eq, listed, tuple(strides))
+        return tuple(strides)
+
+    def _are_disjoint(self, inputs: list[Input], written: Any) -> bool:
+        ordered = sorted(inputs, key=lambda one: one.node not in written)
+        spans = [hint(transactions.span_of(node)) for node, _ in ordered]
+        return transactions.are_disjoint(len(written), [real for _, real in ordered], spans)
+
+    def can_write(self, roots: list[Tensor]) -> bool:
+        new = [root for root in roots if root not in self.written]
+        return not new or self._are_disjoint(self.inputs, {*self.written, *new})
+
+    def can_undo(self, roots: list[Tensor]) -> bool:
+        return all(
+            math.prod(map(hint, root.sizes)) <= LIMITS.undone_elements and 0 not in root.strides
+            for root in roots
+        )
+
+    def final_switches(self) -> list[Switch]:
+        nest = torch.autocast_increment_nesting
+        if self.autocast_nesting < 0:
+            nest = torch.autocast_decrement_nesting
+        return switches(self.entry, self.modes) + [(nest, ())] * abs(self.autocast_nesting)
+
+    def finish(self, tracer: Tracer, segment: Segment) -> None:
+        origins = [node.origin for node, _ in self.inputs]
+        tracer.trace.guard(TensorCheck(self.inputs), *origins, _PROBE)
+        if self.written and len(self.inputs) > 1:
+            nodes = sorted((node for node, _ in self.inputs), key=lambda n: n not in self.written)
+            spans = tuple(map(transactions.span_of, nodes))
+            ordered = tuple(node.origin for node in nodes)
+            tracer.trace.guard(transactions.are_disjoint, len(self.written), ordered, spans)
+        segment.modes = self.entry
+        segment.writes = bool(self.written or self.generators)
+        graph = tracer.trace.graph
+        checks = [index for index, step in enumerate(graph) if is_check(step)]
+        before = (
+            [step for step in graph[: checks[-1] + 1] if isinstance(step, Call)] if checks else []
+        )
+        roots = {written.memory.root: None for call in before for written in call.writes}
+        undone = [(transactions.save, transactions.restore, r.origin) for r in roots if r.origin]
+        if any(call.random for call in before):
+            state = torch.Generator.get_state, torch.Generator.set_state
+            undone += [(*state, generator) for generator in self.generators]
+        for save, restore, owner in undone:
+            segment.backups.append(saved := Step(save, (owner,), required=True))
+            segment.rollback.append(Step(restore, (owner, saved), required=True))
+
+
+def state_of(tracer: Tracer) -> TensorState:
+    if tracer.tensors is None:
+        tracer.tensors = TensorState(tracer)
+    state: TensorState = tracer.tensors
+    return state
+
+
+def node_of(tracer: Tracer, value: Value) -> Tensor:
+    shadow = value.shadow
+    if shadow is None or shadow.content is None:
+        if tracer.type_of(value) not in PLAIN_TYPES or state_of(tracer).intercepted:
+            raise Unmodelled
+        shadow = tracer.shadow(value)
+        if shadow.content is None:
+            assert shadow.source is not None
+            shadow.content = state_of(tracer).bind(tracer, shadow.source)
+    if type(shadow.content) is not Tensor:
+        raise Unmodelled
+    return shadow.content
+
+
+def result_value(real: torch.Tensor, node: Tensor) -> Value:
+    value = Value(real, node, typed=True)
+    value.shadow = Shadow(type(real), Value(real, node, typed=True))
+    value.shadow.content = node
+    return value

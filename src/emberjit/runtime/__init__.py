@@ -1,0 +1,1 @@
+"""Sites and dispatch: which segment runs, and what happens when none fits."""

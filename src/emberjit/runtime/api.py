@@ -1,0 +1,192 @@
+"""`jit`, `disable` and `reset`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar, overload
+
+import torch
+
+import emberjit.recorder.tensors  # noqa: F401  (importing fills the recorder's tables)
+from emberjit import bytecode
+from emberjit.ir.nodes import Node, Step
+from emberjit.ir.tensors import Call
+from emberjit.ir.torch_private import is_tracing
+from emberjit.runtime.dispatch import DISABLED, Dispatcher, reset_all
+from emberjit.runtime.entries import function_entry
+from emberjit.runtime.modules import COMPILED, jit_module
+
+F = TypeVar("F", bound=Callable[..., Any])
+_NOTHING: Any = object()
+_DISPATCHER = "_emberjit_dispatcher"
+
+
+@overload
+def jit(target: F, *, strict: bool = False) -> F: ...
+@overload
+def jit(*, strict: bool = False) -> Callable[[F], F]: ...
+def jit(target: Any = _NOTHING, *, strict: bool = False) -> Any:
+    """Return a callable that behaves like `target`, and is faster from its second or third call.
+
+    A module gives a module of the same class that shares all state with it. What cannot be
+    compiled runs as plain Python, or with `strict=True` raises a `RuntimeError` that says why.
+
+    >>> import emberjit, torch
+    >>> @emberjit.jit
+    ... def swish(x):
+    ...     return x * x.sigmoid()
+    >>> swish(torch.zeros(2))
+    tensor([0., 0.])
+    """
+    if type(strict) is not bool:
+        raise TypeError(f"jit's strict must be True or False, not {strict!r}")
+    if target is _NOTHING:
+        return functools.partial(jit, strict=strict)
+    if isinstance(target, type) and issubclass(target, torch.nn.Module):
+        raise TypeError(f"jit takes a module, not its class: use jit({target.__name__}(...))")
+    if isinstance(target, staticmethod | classmethod):
+        return type(target)(jit(target.__func__, strict=strict))
+    if not callable(target):
+        raise TypeError(f"jit needs something that can be called, not a {type(target).__name__}")
+    name = getattr(target, "__qualname__", None) or type(target).__qualname__
+    dispatcher = Dispatcher(name, _plan, strict=strict)
+    if isinstance(target, torch.nn.Module) and not isinstance(target, torch.jit.ScriptModule):
+        if not _is_usable():
+            return target
+        return jit_module(target, dispatcher, _is_traced, _jit_again)
+    entry = function_entry(target, dispatcher, _is_traced if _is_usable() else _always)
+    jitted = functools.update_wrapper(entry, target, updated=())
+    if not hasattr(target, "__name__"):
+        jitted.__name__, jitted.__qualname__ = type(target).__name__, name
+    if isinstance(target, type(entry)):
+        vars(jitted).update(vars(target), __wrapped__=target)
+    setattr(jitted, _DISPATCHER, dispatcher)
+    return jitted
+
+
+def _jit_again(target: Any, strict: bool) -> Any:
+    """Pickles of jitted modules name this function."""
+    return jit(target, strict=strict)
+
+
+def _is_usable() -> bool:
+    if os.environ.get("EMBERJIT_DISABLE", "").strip().lower() not in ("", "0", "false", "no"):
+        return False
+    if not bytecode.is_supported():
+        _warn_unsupported()
+    return bytecode.is_supported()
+
+
+@functools.cache
+def _warn_unsupported() -> None:
+    python = f"{platform.python_implementation()} {platform.python_version()}"
+    warnings.warn(
+        f"emberjit does not know this build of {python}: nothing is compiled", stacklevel=4
+    )
+
+
+def _always() -> bool:
+    return True
+
+
+def _is_traced() -> bool:
+    """Whether torch.compile, torch.export or torch.jit.trace is watching."""
+    return torch.compiler.is_compiling() or is_tracing()
+
+
+def _plan(
+    graph: list[Step | Call], outputs: set[Node]
+) -> tuple[Sequence[Step | Call], Sequence[Any]]:
+    from emberjit.compiler import plan  # not paid for by `import emberjit`
+
+    planned = plan(graph, outputs, _backend())
+    return planned.steps, planned.kernels
+
+
+@functools.cache
+def _backend() -> Any:
+    from emberjit.backends.cpu import Backend
+
+    return Backend()
+
+
+def dispatcher_of(jitted: object) -> Dispatcher:
+    owner = getattr(jitted, "__self__", None)
+    for module in (jitted, owner):
+        if id(module) in COMPILED and not hasattr(jitted, _DISPATCHER):
+            return COMPILED[id(module)][1]
+    dispatcher = getattr(jitted, _DISPATCHER, None)
+    if isinstance(dispatcher, Dispatcher):
+        return dispatcher
+    if isinstance(jitted, torch.nn.Module) and not _is_usable():
+        return Dispatcher(type(jitted).__qualname__, None, strict=False)
+    name = getattr(jitted, "__qualname__", None) or f"this {type(jitted).__name__}"
+    raise TypeError(f"{name} is not jitted: pass what emberjit.jit returned")
+
+
+class _Disabled(Protocol):
+    def __enter__(self) -> None: ...
+    def __exit__(self, *details: object) -> None: ...
+    def __call__(self, function: F) -> F: ...
+
+
+@overload
+def disable() -> _Disabled: ...
+@overload
+def disable(function: F) -> F: ...
+def disable(function: Any = _NOTHING) -> Any:
+    """Run a function, or a `with` block, as plain Python, along with all that it calls.
+
+    >>> import emberjit, torch
+    >>> double = emberjit.jit(lambda x: x * 2)
+    >>> with emberjit.disable():
+    ...     double(torch.ones(1))
+    tensor([2.])
+    >>> emberjit.stats(double).recordings
+    0
+    """
+    if function is _NOTHING:
+        return _Disabling()
+    if not callable(function):
+        raise TypeError(
+            f"disable needs something that can be called, not a {type(function).__name__}"
+        )
+
+    @functools.wraps(function, updated=())
+    def disabled(*args: Any, **keywords: Any) -> Any:
+        with _Disabling():
+            return function(*args, **keywords)
+
+    return disabled
+
+
+class _Disabling:
+    def __init__(self) -> None:
+        self._tokens: list[Any] = []
+
+    def __enter__(self) -> None:
+        self._tokens.append(DISABLED.set(True))
+
+    def __exit__(self, *details: object) -> None:
+        DISABLED.reset(self._tokens.pop())
+
+    def __call__(self, function: F) -> F:
+        return disable(function)
+
+
+def reset() -> None:
+    """Forget every recording and every count. Jitted functions record anew when next called.
+
+    >>> import emberjit
+    >>> double = emberjit.jit(lambda x: x * 2)
+    >>> double(4)
+    8
+    >>> emberjit.reset()
+    >>> emberjit.stats(double).segments
+    0
+    """
+    reset_all()

@@ -1,0 +1,42 @@
+"""The functions that users call in place of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from emberjit.bytecode.primitives import is_interpreted
+from emberjit.runtime.dispatch import DISABLED, Dispatcher
+
+# A jitted function inside another is inlined, and leaves no frame for the program to see.
+HIDDEN_FRAMES = True
+
+
+def function_entry(
+    target: Callable[..., Any], dispatcher: Dispatcher, is_bypassed: Callable[[], bool]
+) -> Callable[..., Any]:
+    call, is_disabled = dispatcher.call, DISABLED.get
+
+    def jitted(*args: Any, **keywords: Any) -> Any:
+        if is_interpreted() or is_bypassed() or is_disabled():
+            return target(*args, **keywords)
+        return call((target, args, keywords))
+
+    return jitted
+
+
+def method_entry(
+    cls: type,
+    name: str,
+    compiled: dict[int, tuple[Any, Dispatcher]],
+    is_bypassed: Callable[[], bool],
+) -> Callable[..., Any]:
+    """`cls`'s method, for a subclass. Instances listed in `compiled` run it on their originals."""
+
+    def jitted(self: Any, /, *args: Any, **keywords: Any) -> Any:
+        if is_interpreted() or is_bypassed() or DISABLED.get() or id(self) not in compiled:
+            return getattr(cls, name)(self, *args, **keywords)
+        original, dispatcher = compiled[id(self)]
+        return dispatcher.call((getattr(type(original), name), (original, *args), keywords))
+
+    return jitted

@@ -1,0 +1,100 @@
+"""Saying in the user's terms why a segment did not fit a call."""
+
+from __future__ import annotations
+
+import operator
+import reprlib
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from emberjit.ir import predicates
+from emberjit.ir.assumptions import same_value
+from emberjit.ir.nodes import Constant, Guard, Operand, Slot, Step
+from emberjit.ir.sizes import Expression
+from emberjit.ir.tensors import Tensor
+from emberjit.recorder.values import ATOMS
+from emberjit.runtime.rendering import is_name, spell_call
+
+_COMPARED = (operator.is_, operator.eq, same_value, predicates.has_type)
+
+
+def describe(operand: Operand) -> str:
+    """An operand as an expression over the program's variables."""
+    if isinstance(operand, Slot):
+        return operand.name
+    if isinstance(operand, Tensor):
+        return describe(operand.origin) if operand.origin else "a computed tensor"
+    if isinstance(operand, Step):
+        return _describe_step(operand)
+    if isinstance(operand, Expression):
+        return operand.spell(describe)
+    return _describe_object(operand.hint if isinstance(operand, Constant) else operand)
+
+
+def _describe_step(step: Step) -> str:
+    function: Any = step.function
+    field = getattr(function, "__self__", None)
+    if isinstance(field, types.GetSetDescriptorType | types.MemberDescriptorType):
+        return f"{describe(step.args[0])}.{field.__name__}"
+    if function in (operator.getitem, dict.get) and is_name(step.args[1]):
+        owner = describe(step.args[0])
+        if owner.endswith(".__dict__"):
+            return f"{owner.removesuffix('.__dict__')}.{step.args[1]}"
+    if function is dict.get:
+        function = operator.getitem
+    if function is same_value:
+        function = operator.eq
+    return spell_call(function, step.args, step.keywords, describe)
+
+
+def _describe_object(value: Any) -> str:
+    """Without running any of the user's code."""
+    if type(value) in ATOMS:
+        return reprlib.repr(value)
+    if type(value) in (tuple, list):
+        shown = [describe(item) for item in value[:6]] + ["..."] * (len(value) > 6)
+        return f"({', '.join(shown)})"
+    if type(value) is dict and type(name := value.get("__name__")) is str:
+        return f"{name}.__dict__"
+    if type(value) is dict and type(name := value.get("__module__")) is str:
+        return f"<a class of {name}>.__dict__"
+    if issubclass(type(value), type):
+        return str(vars(type)["__qualname__"].__get__(value))
+    if type(value) is types.CodeType:
+        return f"<the code of {value.co_qualname}>"
+    if type(value) in (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType):
+        return str(value.__name__)
+    return f"<a {type(value).__name__}>"
+
+
+def _evaluate(operand: Operand, state: Sequence[Any]) -> Any:
+    if isinstance(operand, Slot):
+        return state[operand.index]
+    if isinstance(operand, Step) and callable(operand.function):
+        return operand.function(*(_evaluate(arg, state) for arg in operand.args))
+    if isinstance(operand, Expression):
+        values = {f"s{id(s.node)}": _evaluate(s.node, state) for s in operand.symbols()}
+        return eval(operand.spell(lambda node: f"s{id(node)}"), values)
+    if type(operand) in (tuple, list):
+        return type(operand)(_evaluate(item, state) for item in operand)
+    return operand.hint if isinstance(operand, Constant) else operand
+
+
+def describe_miss(step: Step, state: Sequence[Any]) -> str:
+    """For a step that failed, all those before it having passed."""
+    function: Any = step.function
+    if hasattr(function, "difference"):
+        index, text = function.difference(*(_evaluate(arg, state) for arg in step.args))
+        text = text if index is None else f"{describe(step.args[index])} {text}"
+    elif not step.args:
+        text = "grad mode, autocast, the default dtype or another of torch's settings changed"
+    elif type(step) is not Guard:
+        text = f"{describe(step)} is gone, or raises an error"
+    else:
+        text = f"{describe(step)} no longer holds"
+        if function in _COMPARED:
+            found = _evaluate(step.args[0], state)
+            found = type(found) if function is predicates.has_type else found
+            text += f": it is now {_describe_object(found)}"
+    return text if step.location is None else f"{text} (read at {step.location})"

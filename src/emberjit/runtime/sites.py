@@ -1,0 +1,92 @@
+"""Sites, and the recorded segments that they keep."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from emberjit.ir.nodes import Location, Node, Step, nodes_in
+from emberjit.ir.segments import Segment, Snapshot
+from emberjit.ir.tensors import Call, Tensor
+from emberjit.recorder.history import History
+from emberjit.runtime import rendering
+
+# From a graph and the nodes needed after it to the steps that run, and the kernels among them.
+Planner = Callable[[list[Step | Call], set[Node]], tuple[Sequence[Step | Call], Sequence[Any]]]
+
+
+class Site:
+    """A position in the program. A `closed` one records no more: a miss runs as plain Python."""
+
+    __slots__ = ("closed", "history", "replays", "snapshot")
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.replays: tuple[Replay, ...] = ()
+        self.history = History()
+        self.closed = False
+
+    def add(self, replay: Replay, *, last: bool) -> None:
+        """A later recording of the same path is the more general, so it is tried first."""
+        exit = replay.segment.exit
+        same = (
+            number
+            for number, other in enumerate(self.replays)
+            if not last and other.kind is exit.kind and other.segment.exit.snapshot == exit.snapshot
+        )
+        place = next(same, len(self.replays))
+        self.replays = (*self.replays[:place], replay, *self.replays[place:])
+
+
+class Replay:
+    """A segment with its code, each half of which is made when it is first needed.
+
+    `check` takes a site's state and gives the arguments of `run`, or the number of the guard that
+    failed. `following` is the next site, and `raising` the one for a native call that raises.
+    """
+
+    __slots__ = (
+        "cause",
+        "check",
+        "following",
+        "inputs",
+        "kernels",
+        "kind",
+        "location",
+        "raising",
+        "run",
+        "segment",
+    )
+
+    def __init__(self, segment: Segment, location: Location | None, cause: str | None) -> None:
+        self.segment = segment
+        self.kind = segment.exit.kind
+        self.location = location
+        self.cause = cause
+        self.check: Any = None
+        self.run: Any = None
+        self.kernels: Sequence[Any] = ()
+        self.inputs: list[Node] = []
+        self.following: Any = None
+        self.raising: Site | None = None
+
+    def render_guards(self) -> None:
+        segment = self.segment
+        steps = [*segment.backups, *segment.graph, *segment.effects]
+        inputs = dict.fromkeys(rendering.inputs_of(steps, segment.exit.value))
+        # Kernels take sizes, which the calls themselves may never mention.
+        for call in segment.graph:
+            for node in nodes_in(
+                (*call.args, *call.keywords.values(), getattr(call, "results", ()))
+            ):
+                if isinstance(node, Tensor):
+                    sizes = nodes_in((node.sizes, node.strides, node.offset))
+                    inputs.update((size, None) for size in sizes if not size.late)
+        self.inputs = list(inputs)
+        self.check = rendering.render_guards(segment.guards, self.inputs)
+
+    def render_body(self, planner: Planner | None) -> None:
+        steps: Sequence[Step | Call] = self.segment.graph
+        if planner is not None and any(isinstance(step, Call) for step in steps):
+            steps, self.kernels = planner(self.segment.graph, rendering.outputs_of(self.segment))
+        self.run = rendering.render_body(self.segment, steps, self.inputs)
