@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
 from emberjit.ir.sizes import Expression, Size, exact_quotient, hint, terms_of
 
 
+# The layers of a model ask the same few questions again and again.
+_quotient = functools.cache(exact_quotient)
+_times = functools.cache(Expression.__mul__)
+
+
+def forget() -> None:
+    """Drop the remembered answers, which hold a graph's nodes."""
+    for function in _quotient, _times, _nonnegative:
+        function.cache_clear()
+
+
 def nonnegative(size: Size) -> bool:
-    if isinstance(size, int):
-        return size >= 0
-    if size.hint < 0:
-        return False
+    return size >= 0 if isinstance(size, int) else size.hint >= 0 and _nonnegative(size)
+
+
+@functools.cache
+def _nonnegative(size: Expression) -> bool:
     # With each atom written as its lower bound plus an excess, no coefficient may be negative.
     shifted: Size = 0
     for atoms, coefficient in size.terms:
@@ -32,7 +45,7 @@ def quotient(top: Size, bottom: Size) -> Size | None:
     """`top / bottom` if the division is always exact."""
     if isinstance(top, int) and isinstance(bottom, int):
         return top // bottom if bottom and top % bottom == 0 else None
-    return exact_quotient(top, bottom)
+    return _quotient(top, bottom)
 
 
 def divide(top: Size, bottom: Size) -> tuple[Size, Size]:
@@ -55,7 +68,7 @@ def divide(top: Size, bottom: Size) -> tuple[Size, Size]:
 def product(sizes: Iterable[Size]) -> Size:
     total: Size = 1
     for size in sizes:
-        total = total * size
+        total = total * size if isinstance(total, int) else _times(total, size)
     return total
 
 

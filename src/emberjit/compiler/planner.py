@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from emberjit.compiler import storage
+from emberjit.compiler import bounds, storage
 from emberjit.compiler.arena import LARGEST, Arena
 from emberjit.compiler.assembly import Pointer, assemble
 from emberjit.compiler.backend import Backend
@@ -54,10 +54,13 @@ class Plan:
 
 def plan(graph: list[Step | Call], outputs: set[Node], backend: Backend) -> Plan:
     """Steps that define the outputs and change the inputs as the graph does."""
-    flow = trace(graph, outputs, select(graph, backend))
-    storage.decide(flow)
-    tasks = [tuned for task in make_tasks(flow) for tuned in tune(task)]
-    return _Planner(flow, schedule(flow, tasks, outputs), outputs, backend).finish()
+    try:
+        flow = trace(graph, outputs, select(graph, backend))
+        storage.decide(flow)
+        tasks = [tuned for task in make_tasks(flow) for tuned in tune(task)]
+        return _Planner(flow, schedule(flow, tasks, outputs), outputs, backend).finish()
+    finally:
+        bounds.forget()
 
 
 class _Planner:

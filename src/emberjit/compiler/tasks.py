@@ -114,7 +114,8 @@ class Task:
         if len(loops) == len(self.extents):
             return self
         kept = sum(loop < self.kept for loop in loops)
-        return self.with_loops(extents, kept, lambda strides: [strides[loop] for loop in loops])
+        task = self.with_loops(extents, kept, lambda strides: [strides[loop] for loop in loops])
+        return task if kept < len(loops) else replace(task, reduction=None)
 
     def scattered(self, loop: int) -> int:
         """How many accesses neither stand still nor move to a neighbour along a loop."""

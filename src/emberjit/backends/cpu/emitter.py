@@ -65,7 +65,7 @@ def _transposed_loop(kernel: Kernel) -> int | None:
             if instruction.operation in ("load", "store"):
                 *outer, stride = instruction.detail.strides
                 if 1 in outer and (not isinstance(stride, int) or stride >= 16):
-                    return outer.index(1)
+                    return int(outer.index(1))
     return None
 
 
