@@ -55,7 +55,7 @@ def _resized(value: Any, sizes: dict[int, int], chance: random.Random) -> Any:
     grown = value
     for axis, size in enumerate(value.shape):
         grown = grown.index_select(axis, torch.arange(sizes.get(size, size)) % size)
-    order = sorted(range(value.dim()), key=value.stride, reverse=True)
+    order = sorted(range(value.dim()), key=lambda a: (-value.stride(a), value.size(a) == 1))
     return torch.empty_permuted(grown.shape, order, dtype=value.dtype).copy_(grown)
 
 
@@ -81,7 +81,11 @@ def audit_sample(
         return function(first, *args, **keywords)
 
     try:
-        call(*map(duplicate, leaves))
+        result = call(*map(duplicate, leaves))
+        if isinstance(result, torch.Tensor) and chance.random() < 0.15:
+            keywords = {**sample.kwargs, "out": torch.zeros_like(result)}
+            leaves, layout = pytree.tree_flatten((sample.input, sample.args, keywords))
+            call(*map(duplicate, leaves))
     except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
         return
     for symbolic, numbers in (False, False), (True, False), (True, True):

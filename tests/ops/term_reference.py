@@ -106,7 +106,9 @@ def evaluate_term(term: terms.Term, values: dict[Node, Any]) -> torch.Tensor:
                 x = visit(term.operand)
                 named = [axis for axis in term.axes if axis is not None]
                 moved = x.permute([*named, *(a for a in range(x.dim()) if a not in named)])
-                return moved.reshape([1 if a is None else x.size(a) for a in term.axes]).expand(sizes)
+                return moved.reshape([1 if a is None else x.size(a) for a in term.axes]).expand(
+                    sizes
+                )
             case terms.Gather():
                 x, indices = visit(term.operand), [visit(index) for index in term.indices]
                 for index, own, size in zip(indices, term.indices, x.shape, strict=True):

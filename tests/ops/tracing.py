@@ -187,8 +187,9 @@ class _Tracer(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None):
         keywords = kwargs or {}
         if isinstance(function, FunctionType):
-            if function.__qualname__ == "Tensor.__pow__" or function.__name__ == "pow":
-                function = torch._C.TensorBase.pow
+            # A mode is told of these methods' Python wrappers even when the native one is called.
+            if function.__name__ in ("pow", "pow_", "unflatten"):
+                function = getattr(torch._C.TensorBase, function.__name__)
             else:
                 with self:
                     return torch.overrides.redispatch_function(function, types, args, keywords)

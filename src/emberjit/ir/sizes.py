@@ -109,12 +109,20 @@ class Expression:
         return self.spell(names.__getitem__)
 
     def __add__(self, other: Size) -> Size:
+        if other == 0:
+            return self
+        if other == 0:
+            return self
         terms = dict(self.terms)
         for atoms, k in terms_of(other):
             terms[atoms] = terms.get(atoms, 0) + k
         return _normal(terms)
 
     def __mul__(self, other: Size) -> Size:
+        if other in (0, 1):
+            return 0 if other == 0 else self
+        if type(other) is int and other in (0, 1):
+            return self if other else 0
         terms: dict[Monomial, int] = {}
         for (left, j), (right, k) in itertools.product(self.terms, terms_of(other)):
             atoms = tuple(sorted(left + right, key=lambda atom: atom.order))
@@ -207,6 +215,13 @@ def _floor_divide(top: Size, bottom: Size) -> Size:
         top = top - whole * bottom
         if isinstance(top, int):
             return whole + top // bottom
+        # Strided layers divide again and again; (a // b + c) // d is (a + b * c) // (b * d).
+        rest = [(atoms, k) for atoms, k in top.terms if atoms]
+        if len(rest) == 1 and len(rest[0][0]) == rest[0][1] == 1 and bottom > 0:
+            inner = rest[0][0][0]
+            if isinstance(inner, Quotient) and isinstance(inner.bottom, int) and inner.bottom > 0:
+                added = dict(top.terms).get((), 0) * inner.bottom
+                return whole + (inner.top + added) // (inner.bottom * bottom)
     return whole + Expression({(Quotient(top, bottom),): 1})
 
 

@@ -11,6 +11,7 @@ from emberjit.ir.nodes import Operand
 from emberjit.ir.tensors import Tensor
 from emberjit.ops.arithmetic import clamped
 from emberjit.ops.declarations import New, Outcome, Use, operation, require, whole
+from emberjit.ops.natives import DROPOUTS
 from emberjit.ops.pointwise import TO_FLOAT, pointwise
 from emberjit.ops.values import Scalar, Value, erf, exp, expm1, log1p, minimum, tanh, where
 
@@ -106,7 +107,7 @@ def hardswish(x: Value) -> Value:
     return x * clamped(x + 3, 0, 6) / 6
 
 
-@operation("dropout", "alpha_dropout", elementwise=True)
+@operation(*DROPOUTS, elementwise=True)
 def dropout(use: Use, x: Tensor, p: Operand, train: bool) -> Outcome:
     holds = use.assume.holds
     require(holds(operator.le, 0, p) and holds(operator.le, p, 1))

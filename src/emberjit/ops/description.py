@@ -227,7 +227,8 @@ class _Description:
             return _node(real, view.sizes, real.stride(), source, source.offset + distance)
         require(hint(view.shift) == distance or real.numel() == 0)
         sizes = tuple(map(self.assume.extent, view.sizes))
-        return _node(real, sizes, view.strides, source, source.offset + view.shift)
+        strides = layouts.with_idle_strides(sizes, view.strides, real.stride())
+        return _node(real, sizes, strides, source, source.offset + view.shift)
 
     def _new(self, use: Use, new: New, real: torch.Tensor) -> Tensor:
         require(len(new.sizes) == real.dim())

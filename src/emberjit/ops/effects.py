@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from emberjit.ops.natives import RECURRENT, Native, argument, is_packed, native_of
+from emberjit.ops.natives import DROPOUTS, RECURRENT, Native, argument, is_packed, native_of
 
 # Converting any other argument could run the user's code, or share memory with a foreign object.
 _INERT = (
@@ -17,7 +17,6 @@ _INERT = (
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator),
 )
 
-_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 # The name of the flag under which each of these updates its running statistics, which no schema
 # mentions. The statistics and the flag are the fourth to the sixth argument.
 _KEEPS_STATISTICS = {
@@ -55,7 +54,7 @@ def behaviour(
     _collect([keywords.get("out")], writes)
     if any(out.numel() == 0 for out in writes):
         return None  # an empty `out` is resized
-    if random or native.family not in _DROPOUTS:
+    if random or native.family not in DROPOUTS:
         _collect([argument(args, keywords, *place) for place in native.written], writes)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         differentiable = (t for t in writes if t.is_floating_point() or t.is_complex())
@@ -92,7 +91,7 @@ def _collect(values: Iterable[Any], tensors: list[torch.Tensor]) -> bool:
 
 def _draws(native: Native, args: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
     """Whether an operation that torch tags as seeded really draws, given its switches."""
-    if native.family in _DROPOUTS:
+    if native.family in DROPOUTS:
         rate, training = argument(args, keywords, 1, "p"), argument(args, keywords, 2, "train")
     elif native.name == "scaled_dot_product_attention":
         rate, training = argument(args, keywords, 4, "dropout_p"), True

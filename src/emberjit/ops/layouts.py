@@ -42,6 +42,15 @@ def dense_strides(sizes: Sizes, real: Sequence[int]) -> Sizes | None:
     return tuple([steps.get(stride, stride) for stride in real])
 
 
+def with_idle_strides(sizes: Sizes, strides: Sizes, real: Sequence[int]) -> Sizes:
+    """Give the axes of size 1 their real strides, from which a convolution picks its layout."""
+    if tuple(map(hint, strides)) == real:
+        return strides
+    steps = {hint(s): s for n, stride in zip(sizes, strides) for s in (stride, stride * n)}
+    rows = zip(sizes, strides, real)
+    return tuple([steps.get(theirs, theirs) if n == 1 else ours for n, ours, theirs in rows])
+
+
 def _by_stride(tensor: Tensor) -> list[tuple[Size, Size]]:
     """The strides and sizes of the axes that matter, innermost first."""
     axes = [(stride, size) for stride, size in zip(tensor.strides, tensor.sizes) if size != 1]

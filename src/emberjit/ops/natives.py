@@ -73,7 +73,9 @@ _TRUSTED_PREFIXES = (
 _SIZED_BY_DATA = frozenset(("_pack_padded_sequence", "_pad_packed_sequence"))
 # For these that holds only when an argument after the first is a tensor.
 _SIZED_BY_ARGUMENT = ("narrow", "tensor_split", "repeat_interleave")
+
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
 
 class Parameter(NamedTuple):

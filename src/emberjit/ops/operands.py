@@ -20,7 +20,7 @@ class Operands:
     """Run-time flags and strings are fixed here, so a rule meets only run-time numbers.
 
     `tensors` has each tensor once, and `numbers` the run-time numbers. The call is `symbolic` if
-    a tensor's metadata varies, and `regular` unless it has a number that no rule would expect.
+    a size or a stride varies, and `regular` unless it has a number that no rule would expect.
     """
 
     __slots__ = ("_assume", "args", "keywords", "numbers", "regular", "symbolic", "tensors")
@@ -40,7 +40,7 @@ class Operands:
         kind = type(operand)
         if kind is Tensor:
             self.tensors[operand] = real
-            if Expression in map(type, (*operand.sizes, *operand.strides, operand.offset)):
+            if Expression in map(type, operand.sizes + operand.strides):
                 self.symbolic = True
             return operand
         if kind in _PLAIN:

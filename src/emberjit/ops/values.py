@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -143,11 +144,13 @@ def number(value: Operand, dtype: torch.dtype) -> Value:
         if type(value) in (bool, int, float):
             return Value(terms.Number(dtype, (), bool(value)))
         return number(value, torch.float64).differs(0)
-    if type(value) is int and dtype in INTEGERS:
+    if type(value) in (bool, int, float) and dtype in INTEGERS:
+        if not math.isfinite(value):
+            raise Unsupported
         bits = 8 * dtype.itemsize
         low = -(1 << bits - 1) if dtype.is_signed else 0
-        value = (value - low) % (1 << bits) + low
-    return Value(terms.Number(dtype, (), value))
+        value = (int(value) - low) % (1 << bits) + low
+    return Value(terms.Number(dtype, (), int(value) if type(value) is bool else value))
 
 
 def iota(sizes: Sizes, axis: int) -> Value:
