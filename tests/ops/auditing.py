@@ -52,8 +52,10 @@ def audit(traced: Trace, *args: Any, exact: bool = False) -> bool:
             values[step] = step.function(*evaluate_operand(step.args, values))
             if isinstance(step, Guard) and not values[step]:
                 return False
-        elif not all(holds(condition, values) for condition in traced.conditions[step]) or not _audit_call(step, values, exact):
-            return False
+        else:
+            admitted = all(holds(condition, values) for condition in traced.conditions[step])
+            if not (admitted and _audit_call(step, values, exact)):
+                return False
         if step is traced.graph[-1] or isinstance(traced.graph[traced.graph.index(step) + 1], Call):
             _audit_metadata(values)
     return True

@@ -177,6 +177,21 @@ def test_a_number_that_would_overflow_is_turned_away():
     assert not audit(traced, x, Varying(1e9))
 
 
+@pytest.mark.parametrize("name", BINARY)
+def test_a_huge_operand_is_computed_or_turned_away(name):
+    for dtype in torch.float16, torch.float32, torch.int8:
+        x = torch.arange(1, 257).to(dtype)
+        for order in 1, -1:
+            if accepts(BINARY[name], *(x, 2.5)[::order]):
+                traced = trace(BINARY[name], *(x.clone(), Varying(2.5))[::order])
+                audit(traced, *(x.clone(), Varying(1e300))[::order])
+
+
+def test_a_float_operand_needs_no_condition():
+    traced = trace(lambda x, scale: x * scale - scale, torch.ones(4), Varying(0.5))
+    assert traced.assumptions.conditions == []
+
+
 def test_a_changing_exponent_is_fixed_only_where_eager_has_a_special_kernel():
     x = torch.rand(32)
     general, square = (trace(torch.pow, x, Varying(power)) for power in (1.5, 2.0))

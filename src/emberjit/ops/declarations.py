@@ -151,7 +151,9 @@ class Use:
         """A number that eager converts to the dtype, which raises if it overflows."""
         if isinstance(operand, Tensor) or type(hint_of(operand)) not in (bool, int, float):
             raise Unsupported
-        if isinstance(operand, Node | Expression):
+        if type(operand) is Expression or (
+            isinstance(operand, Node) and dtype is not torch.float64
+        ):
             require(self.assume.holds(converts, operand, *_limits(dtype)))
         return operand
 

@@ -127,12 +127,18 @@ def shift_right(x: Value, other: Value) -> Value:
     return apply("shift_right", x, other)
 
 
-@pointwise()
+def _check_branches(use: Use, dtype: torch.dtype, **given: Operand) -> None:
+    for operand in given.values():
+        if type(operand) is not Tensor:
+            use.scalar(operand, dtype)
+
+
+@pointwise(check=_check_branches)
 def _where_function(condition: Mask, x: Value, other: Value) -> Value:
     return where(condition, x, other)
 
 
-@pointwise()
+@pointwise(check=_check_branches)
 def _where_method(x: Value, condition: Mask, other: Value) -> Value:
     return where(condition, x, other)
 

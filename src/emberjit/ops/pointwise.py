@@ -111,14 +111,15 @@ class _Formula:
             dtype = common_dtype(operands)
         if self.promotes is TO_FLOAT and _category(dtype) < 2:
             dtype = torch.get_default_dtype()
-        shapes = []
+        shapes, is_float = [], dtype.is_floating_point
         for name, value in given.items():
             kind = kinds[name]
             if type(value) is Tensor:
                 require(kind == "Value" or (kind == "Mask" and value.dtype is torch.bool))
                 shapes.append(value.sizes)
             elif kind in ("Value", "Scalar"):
-                use.scalar(value, dtype)
+                # The two sides of a binary operation become tensors, which overflow silently.
+                use.scalar(value, torch.float64 if name in ("x", "other") and is_float else dtype)
             else:
                 given[name] = use.constant(value)
         require(shapes)
