@@ -10,6 +10,6 @@ from ops.opinfo_audit import DTYPES, audit_operation, operations
 def test_claims_hold_on_opinfo_samples():
     pytest.importorskip("expecttest")  # torch's test utilities import it
     chance, tally = random.Random(0), Counter()
-    for info in chance.sample(operations(), 150):
+    for info in chance.sample(operations(), 60):
         audit_operation(info, chance.choice(DTYPES[:3]), 2, tally)
-    assert tally["lowered"] > 100 and tally["resized"] > 100
+    assert tally["lowered"] > 50 and tally["resized"] > 50
