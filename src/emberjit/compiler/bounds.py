@@ -7,7 +7,6 @@ from collections.abc import Iterable
 
 from emberjit.ir.sizes import Expression, Size, exact_quotient, hint, terms_of
 
-
 # The layers of a model ask the same few questions again and again.
 _quotient = functools.cache(exact_quotient)
 _times = functools.cache(Expression.__mul__)
