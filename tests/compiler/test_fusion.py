@@ -131,6 +131,16 @@ def test_lone_operations_stay_torch_calls():
     assert compiled.torch_calls == ["matmul", "relu", "matmul"]
 
 
+def test_lone_operations_that_kernels_do_more_quickly_are_lowered():
+    for lone in torch.tanh, F.gelu, lambda x: x.softmax(-1):
+        agree(lone, randn(80, 80), launches=1)
+
+
+def test_large_operation_without_vector_code_stays_torchs():
+    compiled = agree(lambda x: torch.atan2(x * 2 + 1, x), randn(5000), launches=1)
+    assert compiled.torch_calls == ["atan2"]
+
+
 def test_equal_layers_share_one_kernel():
     def layers(x, w):
         for _ in range(6):

@@ -84,6 +84,14 @@ def test_results_do_not_depend_on_the_number_of_threads():
     assert all(torch.equal(a, b) for other in results[1:] for a, b in zip(results[0], other))
 
 
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_large_transposes_in_tiles(symbolic):
+    def mix(x, y):
+        return (x + y.transpose(1, 2)) * 2
+
+    agree(mix, randn(3, 131, 205), randn(3, 205, 131), launches=1, exact=True, symbolic=symbolic)
+
+
 def test_strided_operand_of_an_outer_product_is_packed():
     def distances(a, b):
         return (a[:, None] - b).abs().sum(2)
