@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple, TypeAlias
@@ -103,6 +105,8 @@ class Segment:
     modes: Modes | None = None
     # Whether the graph changes an input or a generator.
     writes: bool = False
+    # Entered around the graph, where `__torch_function__` would otherwise see its calls again.
+    shield: Callable[[], AbstractContextManager[Any]] | None = None
     backups: list[Step] = field(default_factory=list)
     rollback: list[Step] = field(default_factory=list)
 

@@ -60,17 +60,57 @@ STATE_READERS: tuple[Any, ...] = tuple(
     for name in (
         *("_get_tracing_state", "_is_tracing", "_get_cudnn_enabled", "_get_mkldnn_enabled"),
         *("_get_deterministic_algorithms", "_are_functorch_transforms_active"),
-        *("_len_torch_dispatch_stack", "_len_torch_function_stack", "_is_torch_function_enabled"),
-        *("_is_torch_function_mode_enabled", "_get_privateuse1_backend_name", "_get_default_device"),
+        *("_len_torch_dispatch_stack", "_get_privateuse1_backend_name", "_get_default_device"),
     )
 )
 PURE_FUNCTIONS: tuple[Any, ...] = (
     torch._C._is_autocast_available,
     torch._C._infer_size,
-    torch._C._nn._parse_to,
 )
 FORWARD_AD_LEVEL = vars(torch.autograd.forward_ad), "_current_level"
 
 
 def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
+
+
+# What decides where `__torch_function__` sends a call: a stack of modes, and one of three levels.
+ALL_ENABLED, SUBCLASSES_DISABLED, ALL_DISABLED = range(3)
+DisableOverrides: Any = torch._C.DisableTorchFunction
+DisableSubclassOverrides: Any = torch._C.DisableTorchFunctionSubclass
+are_subclasses_enabled = torch._C._is_torch_function_enabled
+are_all_disabled = torch._C._is_torch_function_all_disabled
+function_mode_count = torch._C._len_torch_function_stack
+function_mode_at: Any = torch._C._get_function_stack_at
+push_function_mode: Any = torch._C._push_on_torch_function_stack
+pop_function_mode: Any = torch._C._pop_torch_function_stack
+DEVICE_MODE = "torch.utils._device", "DeviceContext"
+parse_to: Any = torch._C._nn._parse_to
+
+
+def override_level() -> int:
+    if are_all_disabled():
+        return ALL_DISABLED
+    return ALL_ENABLED if are_subclasses_enabled() else SUBCLASSES_DISABLED
+
+
+def set_override_level(level: int) -> None:
+    native: Any = torch._C
+    native._set_torch_function_state(native._TorchFunctionState(level))
+
+
+# The native base of custom autograd functions and of their contexts.
+FunctionBase: Any = torch._C._FunctionBase
+CONTEXT_CLASS = "_backward_cls"
+unwrap_if_dead: Any = torch._C._functorch.unwrap_if_dead
+
+# What `torch.ops` is made of: a name with all its overloads, and one of those.
+OperatorPacket: Any = torch._ops.OpOverloadPacket
+OperatorOverload: Any = torch._ops.OpOverload
+
+
+def aten_name(operator: Any) -> str | None:
+    """The name of a packet or an overload, if it is one of the built-in ones."""
+    packet = operator if type(operator) is OperatorPacket else operator.overloadpacket
+    namespace, _, name = packet._qualified_op_name.partition("::")
+    return str(name) if namespace == "aten" else None

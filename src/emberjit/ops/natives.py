@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MethodWrapperType
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 
 from emberjit.ir import torch_private
 
+_ATEN = "aten::"
 _ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag", "data")
 _BINARY_OPERATORS = {
     "add": "add",
@@ -132,6 +133,8 @@ def _name_of(function: object) -> str | None:
     if type(function) is MethodWrapperType:
         is_getter = function.__name__ == "__get__"
         return _attribute_names().get(id(function.__self__)) if is_getter else None
+    if type(function) in (torch_private.OperatorPacket, torch_private.OperatorOverload):
+        return None if (name := torch_private.aten_name(function)) is None else _ATEN + name
     return _names().get(id(function))
 
 
@@ -148,6 +151,13 @@ def native_of(function: object) -> Native | None:
 
 @functools.cache
 def _native(name: str) -> Native | None:
+    if name.startswith(_ATEN):
+        # Declarations follow torch's Python signatures, which only pointwise schemas share.
+        name = name.removeprefix(_ATEN)
+        found_native = None if name in _BINDINGS else _native(name)
+        if found_native is None or found_native.pointwise:
+            return found_native
+        return replace(found_native, family=_ATEN + name)
     if name in _BINDINGS:
         written = ((0, "input"),) if name == "setitem" else ()
         return Native(name, name, (), written, False, False, False, False)

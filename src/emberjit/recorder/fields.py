@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import collections
 import functools
+import sys
 import types
 from typing import Any
 
 from emberjit.bytecode import primitives
-from emberjit.interpreter.frames import EMPTY
 from emberjit.recorder.classes import is_constant_class, is_ours
 from emberjit.recorder.mappings import new_dict
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.tracer import Tracer
-from emberjit.recorder.values import ATOMS, TRUE, Value
+from emberjit.recorder.values import ATOMS, EMPTY, TRUE, Value
 
 DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+# Whether reading `__annotations__` may run the program's code.
+LAZY_ANNOTATIONS = sys.version_info >= (3, 14)
 
 # Native types whose computed attributes only read the object.
 READABLE: set[type] = {
@@ -35,19 +37,20 @@ READABLE: set[type] = {
     types.WrapperDescriptorType,
 }
 # Native attributes that only store what they are given, if it is of the right type.
-_OPTIONAL = types.NoneType
 WRITABLE: dict[tuple[type, str], Any] = {
     (types.FunctionType, "__name__"): str,
     (types.FunctionType, "__qualname__"): str,
     (types.FunctionType, "__doc__"): object,
     (types.FunctionType, "__module__"): object,
     (types.FunctionType, "__annotations__"): dict,
+    (types.FunctionType, "__annotate__"): types.FunctionType | None,
+    (types.FunctionType, "__type_params__"): tuple,
     (types.FunctionType, "__defaults__"): tuple,
     (types.FunctionType, "__kwdefaults__"): dict,
     (types.CellType, "cell_contents"): object,
-    (BaseException, "__cause__"): BaseException | _OPTIONAL,
-    (BaseException, "__context__"): BaseException | _OPTIONAL,
-    (BaseException, "__traceback__"): types.TracebackType | _OPTIONAL,
+    (BaseException, "__cause__"): BaseException | None,
+    (BaseException, "__context__"): BaseException | None,
+    (BaseException, "__traceback__"): types.TracebackType | None,
     (BaseException, "__suppress_context__"): bool,
     (StopIteration, "value"): object,
     (NameError, "name"): object,
@@ -68,6 +71,8 @@ def is_slot(descriptor: Any) -> bool:
 
 
 def is_readable(descriptor: Any) -> bool:
+    if LAZY_ANNOTATIONS and descriptor.__name__ == "__annotations__":
+        return is_slot(descriptor)
     return (
         type(descriptor) is types.MemberDescriptorType
         or descriptor.__objclass__ in READABLE
@@ -101,7 +106,10 @@ def read(tracer: Tracer, owner: Value, descriptor: Any) -> Value:
         else:
             raise Unmodelled
     elif source.late:
-        raise Unmodelled
+        if key != "__dict__":
+            raise Unmodelled
+        # What the graph makes has no attributes yet.
+        tracer.effects.append((descriptor.__set__, (source, value := new_dict({}))))
     else:
         value = _load(tracer, source, descriptor)
     shadow.fields[key] = value

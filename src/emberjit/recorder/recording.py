@@ -12,7 +12,8 @@ import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from emberjit.bytecode import Program
+from emberjit.bytecode import Program, program_of
+from emberjit.bytecode.primitives import reraise
 from emberjit.interpreter import plain, stubs
 from emberjit.interpreter.frames import EMPTY, Frame
 from emberjit.interpreter.twins import protocols
@@ -23,10 +24,11 @@ from emberjit.ir.tensors import Tensor
 from emberjit.recorder import natives, snapshots  # noqa: F401  (importing fills the tables)
 from emberjit.recorder.aliasing import guard_distinctness
 from emberjit.recorder.escapes import Builder
-from emberjit.recorder.history import History
+from emberjit.recorder.history import History, Lessons
 from emberjit.recorder.mappings import new_dict
 from emberjit.recorder.reasons import Fallback, GiveUp
-from emberjit.recorder.recorder import Position, Recorder
+from emberjit.recorder.recorder import Recorder
+from emberjit.recorder.sequences import new_tuple
 from emberjit.recorder.trace import prune, use
 from emberjit.recorder.tracer import NativeCall
 from emberjit.recorder.values import NONE, Value
@@ -41,6 +43,7 @@ class Recorded(NamedTuple):
     value: Any
     changing: Sequence[int]
     outcome: tuple[Any, BaseException | None] | None
+    fallback: Fallback | None
 
 
 class Abandoned(NamedTuple):
@@ -55,9 +58,9 @@ class Abandoned(NamedTuple):
 
 
 def record(
-    snapshot: Snapshot, state: Sequence[Any], history: History, loop_heads: set[Position]
+    snapshot: Snapshot, state: Sequence[Any], history: History, lessons: Lessons
 ) -> Recorded | Abandoned:
-    recorder = Recorder(history, loop_heads)
+    recorder = Recorder(history, lessons)
     error = snapshots.restore(recorder, snapshot, state)
     recorder.start = recorder.location()
     try:
@@ -65,30 +68,32 @@ def record(
             recorder.unwind(error, again=False, linked=True)
         del error
         recorder.run()
+        if recorder.gives_up is not None:
+            raise GiveUp(recorder.gives_up)
+        builder, segment, changing = _finish(recorder)
+    except GiveUp as stop:
+        return _abandon(recorder, stop.reason)
     except Exception as fault:
         return _abandon(recorder, Fallback.FAULT)._replace(detail=fault)
     except BaseException as interrupt:
         return _abandon(recorder, None)._replace(error=interrupt)
-    if recorder.gives_up is not None:
-        return _abandon(recorder, recorder.gives_up)
-    try:
-        return _finish(recorder)
-    except GiveUp as stop:
-        return _abandon(recorder, stop.reason)
+    call, value = recorder.native_call, _evaluate(builder, segment.exit.value)
+    outcome = call and call.outcome
+    return Recorded(segment, recorder.start, value, changing, outcome, recorder.fallback)
 
 
 def plain_frames(snapshot: Snapshot, state: Sequence[Any]) -> Abandoned:
     """A site's frames as they stand, without recording anything."""
-    recorder = Recorder(History(), set())
+    recorder = Recorder(History(), Lessons())
     error = snapshots.restore(recorder, snapshot, state)
     return _abandon(recorder, None)._replace(error=None if error is EMPTY else error.real)
 
 
 def _commit(recorder: Recorder, builder: Builder) -> None:
+    effects = recorder.effects
     if recorder.tensors is not None:
-        for function, args in recorder.tensors.final_switches():
-            builder.step(function, *args)
-    for function, values in recorder.effects:
+        effects = recorder.tensors.with_switches(effects)
+    for function, values in effects:
         builder.step(function, *map(builder.operand, values))
 
 
@@ -97,6 +102,8 @@ def _abandon(recorder: Recorder, reason: Fallback | None) -> Abandoned:
     _commit(recorder, builder)
     call = recorder.native_call
     bound = None if call is None or call.outcome else _bind(builder, call)
+    if not recorder.frames:
+        recorder.frames.append(_last_frame(recorder))
     frames, bound = _evaluate(builder, (list(map(builder.frame, recorder.frames)), bound))
     error = None
     if call is not None:
@@ -105,6 +112,14 @@ def _abandon(recorder: Recorder, reason: Fallback | None) -> Abandoned:
             frames[-1].stack.append(result)
     shown = [frame.program for frame in recorder.frames if not frame.hidden]
     return Abandoned(frames, reason, recorder.location(), shown[-1] if shown else None, error)
+
+
+def _last_frame(recorder: Recorder) -> Frame[Value]:
+    """For a call that has ended: a frame that only returns its result, or raises its exception."""
+    raised = recorder.error is not EMPTY
+    function, last = (reraise, recorder.error) if raised else (protocols.itself, recorder.result)
+    arguments = [Value(function), new_tuple([last]), new_dict({})]
+    return Frame(program_of(protocols.enter.__code__), vars(protocols), arguments)
 
 
 def _outcome_of(call: Any) -> tuple[Any, BaseException | None]:
@@ -120,7 +135,7 @@ def _bind(builder: Builder, call: NativeCall) -> Operand:
     return builder.step(functools.partial, operator.call, function, *args, **keywords)
 
 
-def _finish(recorder: Recorder) -> Recorded:
+def _finish(recorder: Recorder) -> tuple[Builder, Segment, Sequence[int]]:
     builder, frames, call = Builder(recorder.frames), recorder.frames, recorder.native_call
     changing: Sequence[int] = ()
     _commit(recorder, builder)
@@ -149,9 +164,7 @@ def _finish(recorder: Recorder) -> Recorded:
             f"a native call of {_name_of(call)}",
         )
     exit.location = recorder.location()
-    segment = _assemble(recorder, builder, exit)
-    value = _evaluate(builder, exit.value)
-    return Recorded(segment, recorder.start, value, changing, call and call.outcome)
+    return builder, _assemble(recorder, builder, exit), changing
 
 
 def _assemble(recorder: Recorder, builder: Builder, exit: Exit) -> Segment:

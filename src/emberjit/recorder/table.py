@@ -14,6 +14,7 @@ from emberjit.recorder.values import Value
 Model: TypeAlias = Callable[..., Value | None]
 General: TypeAlias = Callable[[Tracer, object, Sequence[Value], Mapping[str, Value]], Value | None]
 M = TypeVar("M", bound=Model)
+F = TypeVar("F", bound=Callable[..., object])
 
 
 class Entry(NamedTuple):
@@ -40,9 +41,20 @@ OPAQUE = {
     *("asyncio", "concurrent", "multiprocessing", "queue", "subprocess", "threading", "socket"),
     *("importlib", "_frozen_importlib", "_frozen_importlib_external", "linecache", "traceback"),
     *("json", "pickle", "pathlib", "shutil", "tempfile", "pprint", "random", "re", "pdb", "bdb"),
-    *("logging:Logger._log", "logging:getLogger", "copy:deepcopy", "inspect:signature", "tqdm"),
-    *("warnings", "_py_warnings", "numpy", "triton", "unittest.mock", "emberjit"),
+    *("logging:Logger._log", "logging:getLogger", "copy:deepcopy", "tqdm"),
+    *("warnings", "_py_warnings", "numpy", "triton", "unittest.mock"),
 }
+# Functions of those modules that are inlined all the same.
+TRANSPARENT: set[str] = set()
+# Code that uses one of these names looks at what only CPython's own frames have. It is opaque too.
+INTERNALS = frozenset(
+    {
+        *("gi_frame", "gi_running", "gi_suspended", "gi_yieldfrom", "ag_frame", "ag_running"),
+        *("ag_await", "cr_frame", "cr_running", "cr_suspended", "cr_await", "cr_origin"),
+        *("tb_frame", "tb_lasti", "f_back", "f_lasti", "f_locals", "settrace", "setprofile"),
+        *("getrefcount", "get_referrers"),
+    }
+)
 # Wrappers that do nothing for us, by module and name, each with the free variable that it calls.
 UNWRAPPED: dict[tuple[object, str], str] = {}
 
@@ -67,8 +79,14 @@ def models(*natives: object) -> Callable[[M], M]:
     return register
 
 
+def opaque(function: F) -> F:
+    """Declare one of our own functions, which programs call but which is never inlined."""
+    OPAQUE.add(f"{function.__module__}:{function.__qualname__}")
+    return function
+
+
 def is_opaque(module: object, qualname: str) -> bool:
-    if type(module) is not str:
+    if type(module) is not str or f"{module}:{qualname}" in TRANSPARENT:
         return False
     if f"{module}:{qualname}" in OPAQUE:
         return True

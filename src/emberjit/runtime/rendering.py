@@ -130,7 +130,13 @@ class _Source:
             if type(step) is Guard
             else step.function
         )
+        if function is operator.is_ or function is operator.is_not:
+            return spell_call(function, step.args, step.keywords, self._identity)
         return spell_call(function, step.args, step.keywords, self.spell)
+
+    def _identity(self, operand: Operand) -> str:
+        """A literal would be an object of its own."""
+        return self.constant(operand) if type(operand) in (int, str) else self.spell(operand)
 
     def define(self, name: str) -> Any:
         source = "\n".join(self.lines)
@@ -210,7 +216,7 @@ class _Body:
             isinstance(step, Call) and step.modes != segment.modes for step in plan
         )
         kept = {*inputs, *outputs_of(segment)}
-        self.last_use = {
+        self.last_use: dict[Node, Step | Call] = {
             node: step
             for step in plan
             for node in (*_reads(step), *(step.results if isinstance(step, Call) else ()))
@@ -238,6 +244,9 @@ class _Body:
             out.lines.append("  raise")
         else:
             self._steps(self.plan[checked:], " ")
+        if segment.shield is not None:
+            shielded = [f" {line}" for line in out.lines[1:]]
+            out.lines[1:] = [f" with {out.constant(segment.shield)}():", "  pass", *shielded]
         self._steps(segment.effects, " ")
         out.lines.append(f" return {out.spell(segment.exit.value)}")
         body: Callable[..., Any] = out.define("body")

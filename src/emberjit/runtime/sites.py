@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,11 +44,13 @@ class Replay:
 
     `check` takes a site's state and gives the arguments of `run`, or the number of the guard that
     failed. `following` is the next site, and `raising` the one for a native call that raises.
+    That call `falls_back` if it is made because of a limit.
     """
 
     __slots__ = (
         "cause",
         "check",
+        "falls_back",
         "following",
         "inputs",
         "kernels",
@@ -68,6 +71,7 @@ class Replay:
         self.kernels: Sequence[Any] = ()
         self.inputs: list[Node] = []
         self.following: Any = None
+        self.falls_back = False
         self.raising: Site | None = None
 
     def render_guards(self) -> None:
@@ -88,5 +92,7 @@ class Replay:
     def render_body(self, planner: Planner | None) -> None:
         steps: Sequence[Step | Call] = self.segment.graph
         if planner is not None and any(isinstance(step, Call) for step in steps):
-            steps, self.kernels = planner(self.segment.graph, rendering.outputs_of(self.segment))
+            outputs = rendering.outputs_of(self.segment)
+            with (self.segment.shield or contextlib.nullcontext)():
+                steps, self.kernels = planner(self.segment.graph, outputs)
         self.run = rendering.render_body(self.segment, steps, self.inputs)

@@ -54,6 +54,8 @@ _BUILTINS = (int, float, complex, str, bytes, list, tuple, dict, set, frozenset)
 _NUMBERS = (int, float, complex)
 # Classes whose operators never decline a number or one of their own. Torch adds its tensors.
 NUMERIC: set[type] = set()
+# Tests for when they may after all, given the classes of both operands.
+MAY_DECLINE: list[Callable[[Tracer, type, type], bool]] = []
 
 
 def _family(cls: type) -> type | None:
@@ -62,11 +64,11 @@ def _family(cls: type) -> type | None:
 
 
 def _is_builtin(method: Value) -> bool:
-    return method.cls is types.WrapperDescriptorType and (
-        method.real.__objclass__ is object
-        or method.real.__objclass__ in ATOMS
-        or _family(method.real.__objclass__) is not None
-    )
+    """A native subclass, such as NumPy's float64, has operators of its own."""
+    if method.cls is not types.WrapperDescriptorType:
+        return False
+    owner = method.real.__objclass__
+    return owner is object or owner in ATOMS or owner in _BUILTINS or owner in TUPLES
 
 
 def binary(tracer: Tracer, op: Operator, left: Value, right: Value, *, in_place: bool) -> Value:
@@ -83,13 +85,17 @@ def binary(tracer: Tracer, op: Operator, left: Value, right: Value, *, in_place:
                 attempts.reverse()
     if in_place:
         attempts.insert(0, (left, f"__i{op.method[2:]}", right))
-    if {ours, theirs} <= NUMERIC | {int, float, bool}:
+    is_numeric = {ours, theirs} <= NUMERIC | {int, float, bool}
+    if is_numeric and not any(test(tracer, ours, theirs) for test in MAY_DECLINE):
         for owner, name, other in attempts:
             if owner.cls in NUMERIC and lookup(tracer, owner.cls, name) is not EMPTY:
                 return call_special(tracer, owner, name, other)
     methods = [lookup(tracer, owner.cls, name) for owner, name, _ in attempts]
     attempts = [attempt for attempt, method in zip(attempts, methods) if method is not EMPTY]
     methods = [method for method in methods if method is not EMPTY]
+    if op.function is operator.ne:
+        # The `__ne__` that classes inherit asks their `__eq__`.
+        methods += [lookup(tracer, cls, "__eq__") for cls in (ours, theirs)]
     if all(map(_is_builtin, methods)):
         for method in methods:
             tracer.fix(method)
@@ -305,7 +311,6 @@ def _conversion(function: Callable[..., Any], wanted: type, *methods: str) -> No
                 return tracer.apply(
                     protocols.converted, [args[0], Value(name), Value(wanted), *args[1:]]
                 )
-            args = (as_builtin(tracer, args[0]), *args[1:])
         text = wanted is str and len(args) == 1 and args[0].cls in (float, bool)
         return compute(tracer, function, args, keywords, total=text)
 
@@ -329,7 +334,10 @@ def hashed(tracer: Tracer, value: Value) -> Value:
         method = lookup(tracer, tracer.type_of(value), "__hash__")
         if method.cls is types.FunctionType:
             return tracer.apply(protocols.hashed, [value])
-    return compute(tracer, hash, [as_builtin(tracer, value)])
+        if _is_builtin(method):
+            tracer.fix(method)
+            value = as_builtin(tracer, value)
+    return compute(tracer, hash, [value])
 
 
 @models(operator.call)

@@ -1,5 +1,5 @@
 """The recorder's models of torch. Importing this package fills the tables."""
 
-from emberjit.recorder.tensors import library, metadata, modes, operations
+from emberjit.recorder.tensors import functions, library, metadata, modes, operations, subclasses
 
-__all__ = ["library", "metadata", "modes", "operations"]
+__all__ = ["functions", "library", "metadata", "modes", "operations", "subclasses"]

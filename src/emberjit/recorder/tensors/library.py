@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 
-from emberjit.bytecode.primitives import MISSING
 from emberjit.ir import torch_private
-from emberjit.recorder import classes
 from emberjit.recorder.mappings import HASHED_BY_IDENTITY
 from emberjit.recorder.natives import containers, operators
 from emberjit.recorder.natives.library import reads_state
-from emberjit.recorder.plain_data import TUPLES
+from emberjit.recorder.plain_data import TUPLES, compute
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.sequences import all_items, new_tuple
-from emberjit.recorder.table import MODELS, OPAQUE, PURE, UNWRAPPED, models
+from emberjit.recorder.table import MODELS, OPAQUE, PURE, TRANSPARENT, UNWRAPPED, models
+from emberjit.recorder.tensors.overrides import overridable
 from emberjit.recorder.tensors.state import PLAIN_TYPES, state_of
 from emberjit.recorder.tracer import Tracer
-from emberjit.recorder.values import ATOMS, FALSE, NONE, SINGLETONS, Value
+from emberjit.recorder.values import ATOMS, NONE, SINGLETONS, Value
 
 SINGLETONS.update((torch.dtype, torch.layout, torch.memory_format))
 ATOMS.update(SINGLETONS, (torch.device, torch.finfo, torch.iinfo))
@@ -26,7 +26,7 @@ TUPLES.add(torch.Size)
 HASHED_BY_IDENTITY.add(torch.Tensor.__hash__)
 operators.NUMERIC.update(PLAIN_TYPES)
 PURE.update(torch_private.PURE_FUNCTIONS)
-PURE.update((torch.device, torch.iinfo, torch.promote_types, torch.can_cast, torch.Size.__repr__))
+PURE.update((torch.iinfo, torch.Size.__repr__))
 reads_state(*torch_private.STATE_READERS)
 reads_state(torch.get_default_dtype, torch.is_inference_mode_enabled, torch.get_num_threads)
 
@@ -45,6 +45,9 @@ OPAQUE.update(
         "torch.distributed.distributed_c10d",
     )
 )
+TRANSPARENT.add("torch._dynamo.decorators:graph_break")
+TRANSPARENT.add("torch._functorch.utils:unwrap_dead_wrappers")
+TRANSPARENT.add("torch._functorch.utils:unwrap_dead_wrappers.<locals>.<genexpr>")
 UNWRAPPED["torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn"] = "fn"
 UNWRAPPED["torch._compile", "_disable_dynamo.<locals>.inner"] = "fn"
 
@@ -94,26 +97,20 @@ MODELS[torch.Size.__getitem__] = MODELS[tuple.__getitem__]
 MODELS[torch.Size.__len__] = MODELS[tuple.__len__]
 
 
-def _overrides(tracer: Tracer, values: list[Value]) -> Value:
-    """`has_torch_function`. Where something does override, the native call says so."""
-    for value in values:
-        cls = tracer.type_of(value)
-        if cls not in PLAIN_TYPES and not classes.inherits(
-            tracer, cls, "__torch_function__", MISSING, torch_private.DISABLED_OVERRIDE
-        ):
-            raise Unmodelled
-    if state_of(tracer).intercepted:
-        raise Unmodelled
-    return FALSE
+def _pure(function: Any) -> None:
+    """A function of atoms that modes see. Under a caller's mode no guard may call it."""
+    PURE.add(function)
+
+    @overridable(function)
+    def fold(tracer: Tracer, /, *args: Value, **keywords: Value) -> Value | None:
+        if not state_of(tracer).watchers.on_entry:
+            return None
+        for value in (*args, *keywords.values()):
+            if value.cls not in ATOMS:
+                raise Unmodelled
+            tracer.fix(value)
+        return compute(tracer, function, args, keywords)
 
 
-@models(torch_private.OVERRIDE_TESTS[0])
-def any_overrides(tracer: Tracer, values: Value) -> Value:
-    if not containers.is_plain_sequence(tracer, values):
-        raise Unmodelled
-    return _overrides(tracer, all_items(tracer, values))
-
-
-@models(*torch_private.OVERRIDE_TESTS[1:])
-def one_overrides(tracer: Tracer, *values: Value) -> Value:
-    return _overrides(tracer, list(values))
+for _function in (torch.device, torch.promote_types, torch.can_cast, torch_private.parse_to):
+    _pure(_function)

@@ -15,9 +15,10 @@ from emberjit.ir.torch_private import TENSOR_METHODS
 from emberjit.recorder.plain_data import as_builtin
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.sequences import new_tuple
-from emberjit.recorder.table import models
 from emberjit.recorder.tensors.operations import read_data
-from emberjit.recorder.tensors.state import PLAIN_TYPES, node_of, state_of
+from emberjit.recorder.tensors.overrides import overridable
+from emberjit.recorder.tensors.state import node_of, state_of
+from emberjit.recorder.tensors.watchers import unwatched
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import NONE, TRUE, Value, boolean
 
@@ -34,7 +35,7 @@ _GUARDED_METHODS = (
 
 
 def _guarded(query: Any) -> None:
-    @models(query)
+    @overridable(query)
     def answer(tracer: Tracer, tensor: Value) -> Value:
         node_of(tracer, tensor)
         return Value(query(tensor.real))
@@ -59,14 +60,14 @@ def _select(tracer: Tracer, sizes: tuple[Size, ...], axis: Value, cls: type) -> 
     return tracer.size(sizes[tracer.fix(axis)])
 
 
-@models(_MEMBERS["shape"].__get__, _MEMBERS["size"])
+@overridable(_MEMBERS["shape"].__get__, _MEMBERS["size"])
 def shape(tracer: Tracer, tensor: Value, axis: Value = EMPTY, *, dim: Value = EMPTY) -> Value:
     return _select(
         tracer, node_of(tracer, tensor).sizes, dim if axis is EMPTY else axis, torch.Size
     )
 
 
-@models(_MEMBERS["stride"])
+@overridable(_MEMBERS["stride"])
 def stride(tracer: Tracer, tensor: Value, axis: Value = EMPTY) -> Value:
     node = node_of(tracer, tensor)
     if node.origin is not None or not (0 in node.sizes or 1 in node.sizes):
@@ -75,23 +76,23 @@ def stride(tracer: Tracer, tensor: Value, axis: Value = EMPTY) -> Value:
     return read_data(tracer, _MEMBERS["stride"], tensor, *given, fallible=bool(given))
 
 
-@models(_MEMBERS["numel"], _MEMBERS["nelement"], torch.numel)
+@overridable(_MEMBERS["numel"], _MEMBERS["nelement"], torch.numel)
 def element_count(tracer: Tracer, tensor: Value) -> Value:
     return tracer.size(math.prod(node_of(tracer, tensor).sizes))
 
 
-@models(_MEMBERS["nbytes"].__get__)
+@overridable(_MEMBERS["nbytes"].__get__)
 def byte_count(tracer: Tracer, tensor: Value) -> Value:
     node = node_of(tracer, tensor)
     return tracer.size(math.prod(node.sizes) * node.dtype.itemsize)
 
 
-@models(_MEMBERS["storage_offset"])
+@overridable(_MEMBERS["storage_offset"])
 def storage_offset(tracer: Tracer, tensor: Value) -> Value:
     return read_data(tracer, _MEMBERS["storage_offset"], tensor, fallible=False)
 
 
-@models(_MEMBERS["is_contiguous"])
+@overridable(_MEMBERS["is_contiguous"])
 def is_contiguous(tracer: Tracer, tensor: Value, *, memory_format: Value = EMPTY) -> Value:
     node = node_of(tracer, tensor)
     wanted = torch.contiguous_format if memory_format is EMPTY else tracer.fix(memory_format)
@@ -115,7 +116,7 @@ def _is_dense(tracer: Tracer, node: Tensor) -> bool:
     return dense
 
 
-@models(_MEMBERS["type"])
+@overridable(_MEMBERS["type"])
 def type_name(tracer: Tracer, tensor: Value) -> Value:
     node_of(tracer, tensor)
     return Value(tensor.real.type())
@@ -125,11 +126,11 @@ def _history(name: str, fresh: Value) -> None:
     """No segment changes these on an input; a result that needs no gradient has none."""
     query = _MEMBERS[name].__get__
 
-    @models(query)
+    @overridable(query)
     def answer(tracer: Tracer, tensor: Value) -> Value:
         node = node_of(tracer, tensor)
         if node.origin is not None:
-            return tracer.load(query(tensor.real), query, node.origin)
+            return tracer.load(query(tensor.real), *state_of(tracer).hidden(query, node.origin))
         if node.requires_grad:
             raise Unmodelled
         return fresh
@@ -139,30 +140,43 @@ _history("is_leaf", TRUE)
 _history("grad_fn", NONE)
 
 
+def _load(tracer: Tracer, tensor: Value, name: str) -> Value:
+    state, query = state_of(tracer), _MEMBERS[name].__get__
+    if state.shielded:
+        return tracer.load(query(tensor.real), *state.hidden(query, tensor.operand))
+    return tracer.load(query(tensor.real), getattr, tensor.operand, name)
+
+
+def _assign_gradient(tensor: torch.Tensor, value: None) -> None:
+    unwatched(_MEMBERS["grad"].__set__, tensor, value)
+
+
 def _leaf_shadow(tracer: Tracer, tensor: Value) -> Any:
     """Reading the gradient of any other tensor may warn."""
-    if tensor.late or state_of(tracer).intercepted or tensor.cls not in PLAIN_TYPES:
+    if tensor.late or not issubclass(tensor.cls, torch.Tensor):
         raise Unmodelled
+    state_of(tracer).admit(tracer, tracer.type_of(tensor))
     shadow = tracer.shadow(tensor)
-    if not tracer.fix(tracer.load(tensor.real.is_leaf, getattr, tensor.operand, "is_leaf")):
+    if not tracer.fix(_load(tracer, tensor, "is_leaf")):
         raise Unmodelled
     return shadow
 
 
-@models(_MEMBERS["grad"].__get__)
+@overridable(_MEMBERS["grad"].__get__)
 def gradient(tracer: Tracer, tensor: Value) -> Value:
     fields = _leaf_shadow(tracer, tensor).fields
     if "grad" not in fields:
-        fields["grad"] = tracer.load(tensor.real.grad, getattr, tensor.operand, "grad")
+        fields["grad"] = _load(tracer, tensor, "grad")
     found: Value = fields["grad"]
     return found
 
 
-@models(_MEMBERS["grad"].__set__)
+@overridable(_MEMBERS["grad"].__set__)
 def set_gradient(tracer: Tracer, tensor: Value, value: Value) -> Value:
     if not tracer.is_object(value, None):
         raise Unmodelled
     shadow = _leaf_shadow(tracer, tensor)
     shadow.fields["grad"] = value
-    tracer.effect(shadow, _MEMBERS["grad"].__set__, value)
+    assign = _assign_gradient if state_of(tracer).shielded else _MEMBERS["grad"].__set__
+    tracer.effect(shadow, assign, value)
     return NONE

@@ -12,6 +12,7 @@ from emberjit.ir.modes import AUTOCAST_DEVICES
 from emberjit.ir.nodes import Step
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.table import models
+from emberjit.recorder.tensors.overrides import overridable
 from emberjit.recorder.tensors.state import TensorState, state_of
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import NONE, Value, boolean
@@ -19,7 +20,7 @@ from emberjit.recorder.values import NONE, Value, boolean
 
 def _unwatched(tracer: Tracer) -> TensorState:
     state = state_of(tracer)
-    if state.intercepted:
+    if state.watchers.intercepted:
         raise Unmodelled
     return state
 
@@ -35,7 +36,7 @@ def is_grad_enabled(tracer: Tracer) -> Value:
     return boolean(state_of(tracer).modes.grad)
 
 
-@models(torch_private.set_grad_enabled)
+@overridable(torch_private.set_grad_enabled)
 def set_grad_enabled(tracer: Tracer, enabled: Value) -> Value:
     state = _unwatched(tracer)
     state.modes = state.modes._replace(grad=_setting(tracer, enabled, bool))

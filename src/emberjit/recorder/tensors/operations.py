@@ -9,22 +9,24 @@ import torch
 
 from emberjit import ops
 from emberjit.interpreter import stubs
-from emberjit.interpreter.frames import EMPTY
 from emberjit.ir.assumptions import Assumptions
 from emberjit.ir.modes import switches
 from emberjit.ir.nodes import Guard, Operand, Step, nodes_in
 from emberjit.ir.tensors import Call, Tensor
-from emberjit.ir.torch_private import TENSOR_METHODS
+from emberjit.ir.torch_private import TENSOR_METHODS, OperatorOverload, OperatorPacket
+from emberjit.ops.natives import native_of
 from emberjit.recorder.plain_data import TUPLES, as_builtin, bounds_of
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.sequences import all_items, new_list, new_tuple
 from emberjit.recorder.table import FAMILIES, models
 from emberjit.recorder.tensors import transactions
+from emberjit.recorder.tensors.overrides import overridable, unless_overridden
 from emberjit.recorder.tensors.state import TensorState, node_of, result_value, state_of
 from emberjit.recorder.tracer import NativeCall, Tracer
-from emberjit.recorder.values import ATOMS, NONE, Value
+from emberjit.recorder.values import ATOMS, EMPTY, NONE, Value
 
 _PYTHON_DTYPES = (bool, int, float, complex)
+_LEGACY_TYPE = type(torch.FloatTensor)
 
 
 class Arguments:
@@ -46,7 +48,8 @@ class Arguments:
         return tuple([operand for operand, _ in pairs]), tuple([real for _, real in pairs])
 
     def _convert(self, value: Value) -> tuple[Operand, Any]:
-        tracer, cls = self.tracer, value.cls
+        tracer = self.tracer
+        cls: Any = value.cls
         if cls in ATOMS:
             return tracer.scalar(value), value.real
         if issubclass(cls, torch.Tensor):
@@ -67,7 +70,7 @@ class Arguments:
             assert source is not None
             self.generators.append(source.operand)
             return source.operand, value.real
-        if cls is type and value.real in _PYTHON_DTYPES:
+        if cls is _LEGACY_TYPE or (cls is type and value.real in _PYTHON_DTYPES):
             return tracer.fix(value), value.real
         if issubclass(cls, int | float | str) and cls.__module__ != "numpy":
             return self._convert(as_builtin(tracer, value))
@@ -77,7 +80,7 @@ class Arguments:
         return next(node for node, value in self.tensors.items() if value.real is real)
 
 
-def _under_modes(state: TensorState, function: Callable[..., Any], *args: Any) -> Any:
+def under_modes(state: TensorState, function: Callable[..., Any], *args: Any) -> Any:
     if state.modes == state.entry:
         return function(*args)
     try:
@@ -91,15 +94,14 @@ def _under_modes(state: TensorState, function: Callable[..., Any], *args: Any) -
 
 def operate(
     tracer: Tracer, function: Any, args: Sequence[Value], keywords: Mapping[str, Value]
-) -> Value:
-    state = state_of(tracer)
+) -> Value | None:
+    def make() -> Value:
+        state, given = state_of(tracer), Arguments(tracer, args, keywords)
+        result: Value = under_modes(state, _operate, tracer, state, function, args, keywords, given)
+        return result
+
     tracer.idle_since = tracer.instructions
-    if state.intercepted:
-        raise Unmodelled
-    result: Value = _under_modes(
-        state, _operate, tracer, state, function, args, keywords, Arguments(tracer, args, keywords)
-    )
-    return result
+    return unless_overridden(tracer, function, args, keywords, make)
 
 
 def _operate(
@@ -185,6 +187,20 @@ def _append(
 FAMILIES.append((ops.is_operation, operate))
 
 
+@models(OperatorPacket.__call__, OperatorOverload.__call__)
+def call_operator(
+    tracer: Tracer, operator: Value, /, *args: Value, **keywords: Value
+) -> Value | None:
+    """`torch.ops`. A schema names what is written by keyword in its own way, so those are cuts."""
+    native = native_of(operator.real)
+    if native is None or "self" in keywords:
+        raise Unmodelled
+    named = (overload.named.get(name) for overload in native.overloads for name in keywords)
+    if any(parameter is not None and parameter.written for parameter in named):
+        raise Unmodelled
+    return operate(tracer, tracer.fix(operator), args, keywords)
+
+
 def read_data(tracer: Tracer, function: Any, *args: Value, fallible: bool, **named: Value) -> Value:
     """Python data from tensors: a run-time value, and no cut until something depends on it."""
     given = Arguments(tracer, args, named)
@@ -206,7 +222,7 @@ def read_data(tracer: Tracer, function: Any, *args: Value, fallible: bool, **nam
 
 
 def _reader(function: Any, *, fallible: bool) -> None:
-    @models(function)
+    @overridable(function)
     def read(tracer: Tracer, /, *args: Value, **keywords: Value) -> Value:
         return read_data(tracer, function, *args, fallible=fallible, **keywords)
 

@@ -4,24 +4,33 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 
+from emberjit.bytecode import primitives
 from emberjit.ir import torch_private
-from emberjit.ir.modes import Switch, current_modes, switches
+from emberjit.ir.modes import current_modes, switches
 from emberjit.ir.nodes import Constant, Node, Operand, Step
 from emberjit.ir.segments import Segment, is_check
 from emberjit.ir.sizes import Expression, Size, hint, symbolic
 from emberjit.ir.tensors import Call, Tensor
+from emberjit.recorder import classes
 from emberjit.recorder.history import origin_key
 from emberjit.recorder.reasons import LIMITS, Cut, CutBefore, Unmodelled
 from emberjit.recorder.tensors import transactions
+from emberjit.recorder.tensors.watchers import Effect, Watchers, unwatched
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import Shadow, Value
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_SHAPE = vars(torch_private.TENSOR_METHODS)["shape"].__get__
+# Native code reaches a subclass's own version of these even while overrides are disabled.
+_SEEN_NATIVELY = {
+    name: primitives.lookup(torch.Tensor, name)
+    for name in ("__torch_dispatch__", "__index__", "__int__", "__float__", "__del__")
+}
 # Its dispatch keys are the thread's, so guarding it guards those even where there is no input.
 with torch.inference_mode(False):
     _PROBE = torch.empty(0, device="cpu")
@@ -50,6 +59,10 @@ class TensorCheck:
 
     def difference(self, *tensors: Any) -> tuple[int | None, str]:
         """Which argument failed the guard, and how."""
+        with torch_private.DisableOverrides():
+            return self._difference(tensors)
+
+    def _difference(self, tensors: tuple[Any, ...]) -> tuple[int | None, str]:
         for index, (expected, tensor) in enumerate(zip(self.expected, tensors)):
             for name, wanted in expected.items():
                 found = getattr(tensor, name)
@@ -74,31 +87,38 @@ def _constants(sizes: tuple[Size, ...]) -> list[int | None]:
     return [size if isinstance(size, int) else None for size in sizes]
 
 
-def is_intercepted() -> bool:
-    """Whether something watches or transforms every operation, which must then really be made."""
-    namespace, level = torch_private.FORWARD_AD_LEVEL
-    return bool(
-        torch_private.is_function_mode_enabled()
-        or torch_private.dispatch_mode_count()
-        or torch_private.is_transformed()
-        or namespace[level] >= 0
-        or torch_private.saved_tensor_hooks(True)
-    )
-
-
 class TensorState:
     """Modes are switched only around each call, so between calls they are those of the entry."""
 
     def __init__(self, tracer: Tracer) -> None:
         self.entry = self.modes = current_modes()
-        self.intercepted = is_intercepted()
         self.autocast_nesting = 0
         self.inputs: list[Input] = []
         self.written: dict[Tensor, None] = {}
         self.generators: list[Operand] = []
         self._symbols: dict[Hashable, Expression] = {}
         tracer.trace.guard(torch_private.GlobalStateGuard().check)
-        tracer.fix(tracer.load(self.intercepted, is_intercepted))
+        self.watchers = Watchers(tracer)
+        # Whether a mode or a subclass could see what guards and the graph do with tensors.
+        self.shielded = self.watchers.on_entry
+
+    def admit(self, tracer: Tracer, cls: type) -> None:
+        """Let a class's instances into the graph, if torch's kernels treat them as plain ones."""
+        if self.watchers.intercepted:
+            raise Unmodelled
+        if cls not in PLAIN_TYPES:
+            for name, inherited in _SEEN_NATIVELY.items():
+                if not classes.inherits(tracer, cls, name, inherited):
+                    raise Unmodelled
+            self.shielded = True
+
+    def hidden(self, function: Callable[..., Any], *args: Operand) -> tuple[Any, ...]:
+        """A function of tensors and its arguments, as a call that no override sees."""
+        return (unwatched, function, *args) if self.shielded else (function, *args)
+
+    def _read(self, tracer: Tracer, function: Callable[..., Any], *args: Operand) -> Step:
+        function, *operands = self.hidden(function, *args)
+        return tracer.trace.step(function, tuple(operands))
 
     def bind(self, tracer: Tracer, source: Value) -> Tensor:
         """Take a tensor from the heap as an input."""
@@ -132,7 +152,8 @@ class TensorState:
         token = tracer.history.observe(key, size)
         if token is None or size < 2:
             return size
-        shape = tracer.trace.step(getattr, (origin, "shape"))
+        read = (_SHAPE, origin) if self.shielded else (getattr, origin, "shape")
+        shape = self._read(tracer, *read)
         step = tracer.trace.step(operator.getitem, (shape, axis), hint=size)
         if token in self._symbols:
             tracer.trace.guard(operator.eq, step, self._symbols[token])
@@ -154,14 +175,14 @@ class TensorState:
             if fitting is not None:
                 strides[axis] = fitting
             elif changes and real[axis] > 1:
-                listed = tracer.trace.step(torch.Tensor.stride, (origin,))
+                listed = self._read(tracer, torch.Tensor.stride, origin)
                 step = tracer.trace.step(operator.getitem, (listed, axis), hint=real[axis])
                 tracer.trace.guard(operator.gt, step, 1)
                 strides[axis] = symbolic(step, real[axis], 2)
             if real[axis] and hint(sizes[axis]) > 1:
                 previous, extent = strides[axis], strides[axis] * sizes[axis]
         if not all(isinstance(stride, int) for stride in strides):
-            listed = tracer.trace.step(torch.Tensor.stride, (origin,))
+            listed = self._read(tracer, torch.Tensor.stride, origin)
             tracer.trace.guard(operator.eq, listed, tuple(strides))
         return tuple(strides)
 
@@ -180,21 +201,27 @@ class TensorState:
             for root in roots
         )
 
-    def final_switches(self) -> list[Switch]:
+    def with_switches(self, effects: list[Effect]) -> list[Effect]:
+        """A segment's effects, and those that leave torch's modes as the program has set them."""
         nest = torch.autocast_increment_nesting
         if self.autocast_nesting < 0:
             nest = torch.autocast_decrement_nesting
-        return switches(self.entry, self.modes) + [(nest, ())] * abs(self.autocast_nesting)
+        calls = switches(self.entry, self.modes) + [(nest, ())] * abs(self.autocast_nesting)
+        hidden = [self.hidden(function, *args) for function, args in calls]
+        first: list[Effect] = [(function, list(map(Value, args))) for function, *args in hidden]
+        return first + effects + self.watchers.final_effects()
 
     def finish(self, tracer: Tracer, segment: Segment) -> None:
         origins = [node.origin for node, _ in self.inputs]
-        tracer.trace.guard(TensorCheck(self.inputs), *origins, _PROBE)
+        tracer.trace.guard(unwatched(TensorCheck, self.inputs), *origins, _PROBE)
         if self.written and len(self.inputs) > 1:
             nodes = sorted((node for node, _ in self.inputs), key=lambda n: n not in self.written)
             spans = tuple(map(transactions.span_of, nodes))
             ordered = tuple(node.origin for node in nodes)
-            tracer.trace.guard(transactions.are_disjoint, len(self.written), ordered, spans)
+            apart = self.hidden(transactions.are_disjoint, len(self.written), ordered, spans)
+            tracer.trace.guard(*apart)
         segment.modes = self.entry
+        segment.shield = torch_private.DisableOverrides if self.shielded else None
         segment.writes = bool(self.written or self.generators)
         graph = tracer.trace.graph
         checks = [index for index, step in enumerate(graph) if is_check(step)]
@@ -202,7 +229,9 @@ class TensorState:
             [step for step in graph[: checks[-1] + 1] if isinstance(step, Call)] if checks else []
         )
         roots = {written.memory.root: None for call in before for written in call.writes}
-        undone = [(transactions.save, transactions.restore, r.origin) for r in roots if r.origin]
+        undone: list[tuple[Any, Any, Operand]] = [
+            (transactions.save, transactions.restore, r.origin) for r in roots if r.origin
+        ]
         if any(call.random for call in before):
             state = torch.Generator.get_state, torch.Generator.set_state
             undone += [(*state, generator) for generator in self.generators]
@@ -221,12 +250,14 @@ def state_of(tracer: Tracer) -> TensorState:
 def node_of(tracer: Tracer, value: Value) -> Tensor:
     shadow = value.shadow
     if shadow is None or shadow.content is None:
-        if tracer.type_of(value) not in PLAIN_TYPES or state_of(tracer).intercepted:
+        if value.unbuilt or not issubclass(tracer.type_of(value), torch.Tensor):
             raise Unmodelled
+        state = state_of(tracer)
+        state.admit(tracer, value.cls)
         shadow = tracer.shadow(value)
         if shadow.content is None:
             assert shadow.source is not None
-            shadow.content = state_of(tracer).bind(tracer, shadow.source)
+            shadow.content = unwatched(state.bind, tracer, shadow.source)
     if type(shadow.content) is not Tensor:
         raise Unmodelled
     return shadow.content
