@@ -65,7 +65,7 @@ class Step(Node):
     arguments reads that tensor as it is at the step's place in the graph.
     """
 
-    __slots__ = ("args", "function", "keywords", "location", "required")
+    __slots__ = ("args", "function", "keywords", "location", "name", "required")
 
     def __init__(
         self,
@@ -85,6 +85,8 @@ class Step(Node):
         self.keywords = keywords
         self.required = required
         self.location = location
+        # The parameter that first received its value, for reports.
+        self.name: str | None = None
 
 
 class Guard(Step):

@@ -1,7 +1,7 @@
 """Python's attribute protocol.
 
 A lookup ends in a value, in nothing, or in a `Deferred` call of a getter, which becomes the
-instruction's one call. An attribute that is missing is looked up again natively, for the error.
+instruction's one call.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from emberjit.bytecode import primitives
 from emberjit.bytecode.primitives import MISSING
 from emberjit.interpreter.frames import EMPTY
+from emberjit.interpreter.machine import Raised
 from emberjit.interpreter.twins import StandIn, protocols
 from emberjit.recorder import classes, fields
 from emberjit.recorder.classes import lookup
@@ -188,6 +189,8 @@ def _of_class(tracer: Tracer, owner: Value, name: str) -> Found:
 
 def _of_module(tracer: Tracer, owner: Value, name: str) -> Found:
     found = _of_instance(tracer, owner, name)
+    if type(found) is Value and tracer.is_lazy_import(found):
+        raise Unmodelled
     if found is not EMPTY:
         return found
     namespace = Value(_module_dict(tracer.fix(owner)))
@@ -239,8 +242,12 @@ def get_attribute(tracer: Tracer, owner: Value, name: Value, default: Value = EM
     getter = lookup(tracer, cls, "__getattribute__")
     if getter.cls is types.WrapperDescriptorType:
         find = _native_lookup(tracer.fix(getter))
-        if find is None or (owner.unbuilt and _is_hidden_part(tracer, cls, text)):
+        if find is None:
             raise Unmodelled
+        if owner.unbuilt and _is_hidden_part(tracer, cls, text):
+            if default is EMPTY or hasattr(visible_class(tracer, owner), text):
+                raise Unmodelled
+            return default
         found = find(tracer, owner, text)
         if type(found) is Value:
             return found
@@ -252,7 +259,7 @@ def get_attribute(tracer: Tracer, owner: Value, name: Value, default: Value = EM
     if fallback is EMPTY:
         if found is EMPTY:
             if default is EMPTY:
-                raise Unmodelled
+                raise _missing(tracer, find, owner, name)
             return default
         if default is EMPTY:
             return finish(tracer, found)
@@ -264,6 +271,18 @@ def get_attribute(tracer: Tracer, owner: Value, name: Value, default: Value = EM
         protocols.attribute_or_else,
         [function, new_tuple(args), optional[0], owner, name, optional[1]],
     )
+
+
+def _missing(tracer: Tracer, find: Any, owner: Value, name: Value) -> Exception:
+    """The error for an attribute that is not there. The rarer wordings are left to CPython."""
+    kind = primitives.type_name(owner.cls)
+    is_usual = find is _of_instance and len(kind.encode()) <= 50
+    if not is_usual or lookup(tracer, owner.cls, name.real) is not EMPTY:
+        return Unmodelled()
+    if not classes.is_constant_class(owner.cls):
+        tracer.fix(tracer.load(kind, primitives.type_name, owner.cls))
+    message = Value(f"'{kind}' object has no attribute '{name.real}'")
+    return Raised(tracer.new_exception(AttributeError, message, name=name, obj=owner))
 
 
 def _is_hidden_part(tracer: Tracer, cls: type, name: str) -> bool:
@@ -389,11 +408,8 @@ def _access(tracer: Tracer, wrapper: Any, args: Sequence[Value], keywords: Any) 
     if wrapper.__name__ == "__getattribute__":
         find = _native_lookup(wrapper)
         found = EMPTY if find is None else find(tracer, owner, name)
-        if found is EMPTY and find is _of_instance:
-            message = f"'{primitives.type_name(owner.cls)}' object has no attribute '{name}'"
-            raise tracer.failure(AttributeError, message)
         if found is EMPTY:
-            raise Unmodelled
+            raise _missing(tracer, find, owner, Value(name))
         return finish(tracer, found)
     change = _NATIVE_STORES.get(classes.slot_of(wrapper.__objclass__, classes.SETATTR_SLOT))
     if change is None or (change is _set_on_instance and issubclass(owner.cls, type)):

@@ -10,17 +10,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from emberjit.bytecode import Program, UnknownBytecodeError, primitives, program_of
-from emberjit.interpreter.frames import EMPTY, Frame, Status, bind, is_hidden
+from emberjit.interpreter.frames import Frame, Status, bind, is_hidden
 from emberjit.interpreter.twins import TWINS, generators, protocols
+from emberjit.ir.nodes import Slot, Step
 from emberjit.recorder import classes, fields
 from emberjit.recorder.attributes import call_special
 from emberjit.recorder.mappings import entries_of, new_dict
 from emberjit.recorder.plain_data import as_builtin, compute
-from emberjit.recorder.reasons import LIMITS, Unmodelled
+from emberjit.recorder.reasons import LIMITS, Fallback, GiveUp, Unmodelled
 from emberjit.recorder.sequences import all_items, items_of, new_tuple
-from emberjit.recorder.table import FAMILIES, MODELS, PURE, UNWRAPPED, General, is_opaque
+from emberjit.recorder.table import FAMILIES, INTERNALS, MODELS, PURE, UNWRAPPED, General, is_opaque
 from emberjit.recorder.tracer import Tracer
-from emberjit.recorder.values import SCALARS, Value, new_object
+from emberjit.recorder.values import EMPTY, SCALARS, Value, new_object
 
 Args = Sequence[Value]
 Keywords = Mapping[str, Value]
@@ -30,8 +31,6 @@ _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
 _HASHABLE_CALLABLES = (*_DESCRIPTORS, *_BOUND, types.FunctionType)
 _PURE_CLASSES = {*SCALARS, bool, types.NoneType}
 _families: dict[object, General | None] = {}
-# Programs that have run past a limit, and are called natively from then on.
-ABANDONED: weakref.WeakSet[Program] = weakref.WeakSet()
 
 
 def dispatch(tracer: Tracer, function: Value, args: Args, keywords: Keywords) -> Value:
@@ -91,7 +90,7 @@ def _call_builtin(tracer: Tracer, function: Value, args: Args, keywords: Keyword
         return call_native(tracer, real, args, keywords)
     tracer.type_of(function)
     for base in type(real.__self__).__mro__:
-        descriptor = vars(base).get(real.__name__)
+        descriptor: Any = vars(base).get(real.__name__)
         if type(descriptor) in _DESCRIPTORS and is_known(descriptor):
             if descriptor.__get__(real.__self__) != real:
                 continue
@@ -154,9 +153,9 @@ def instantiate(tracer: Tracer, callee: Value, args: Args, keywords: Keywords) -
     if classes.is_constant_class(cls) and (cls in MODELS or cls in TWINS or cls in PURE):
         return call_native(tracer, tracer.fix(callee), args, keywords)
     create, initialize = (primitives.lookup(cls, name) for name in ("__new__", "__init__"))
-    if type(create) is types.BuiltinFunctionType and type(initialize) is not types.FunctionType:
-        if not is_known(create):
-            raise Unmodelled
+    is_native = type(initialize) is not types.FunctionType
+    if is_native and type(create) is types.BuiltinFunctionType and not is_known(create):
+        raise Unmodelled
     tracer.fix(callee)
     if type(initialize) is types.FunctionType and classes.inherits(
         tracer, cls, "__new__", object.__new__
@@ -182,7 +181,9 @@ def has_flag(tracer: Tracer, cls: type, flag: int) -> bool:
     return found
 
 
-def inline(tracer: Tracer, function: Value, args: Args, keywords: Keywords) -> Value:
+def inline(
+    tracer: Tracer, function: Value, args: Args, keywords: Keywords, *, prepared: bool = False
+) -> Value:
     """Enter a Python function. A call that would be a TypeError is made natively."""
     if function.fixed and is_hidden(function.real.__globals__):
         real = function.real
@@ -205,8 +206,8 @@ def inline(tracer: Tracer, function: Value, args: Args, keywords: Keywords) -> V
             return tracer.call(tracer.read_cell(cell), args, keywords)
         if not is_hidden(namespace) and (
             is_opaque(namespace.get("__name__"), code.co_qualname)
-            or len(tracer.frames) > LIMITS.inlined_frames
             or not code.co_flags & inspect.CO_OPTIMIZED
+            or not INTERNALS.isdisjoint(code.co_names)
         ):
             raise Unmodelled
     try:
@@ -214,9 +215,17 @@ def inline(tracer: Tracer, function: Value, args: Args, keywords: Keywords) -> V
     except UnknownBytecodeError:
         raise Unmodelled from None
     binding = bind(program, args, keywords)
-    if binding is None or program in ABANDONED:
+    if binding is None:
         raise Unmodelled
+    is_deep = len(tracer.frames) > LIMITS.inlined_frames and not is_hidden(namespace)
+    if is_deep or program in tracer.lessons.abandoned:
+        tracer.fallback = Fallback.DEPTH if is_deep else Fallback.NO_TENSORS
+        raise GiveUp(tracer.fallback) if tracer.lessons.strict else Unmodelled
     variables = binding.named
+    if not is_hidden(namespace):
+        _name_arguments(program, variables)
+    if program.preamble is not None and not prepared:
+        return tracer.apply(protocols.start_expression, [function, Value(program.preamble), *args])
     if EMPTY in variables:
         _fill_defaults(tracer, program, variables, part)
     if program.flags & inspect.CO_VARARGS:
@@ -237,6 +246,13 @@ def inline(tracer: Tracer, function: Value, args: Args, keywords: Keywords) -> V
         tracer.start = tracer.start or tracer.location()
         return EMPTY
     return _new_generator(tracer, frame, function)
+
+
+def _name_arguments(program: Program, arguments: list[Value]) -> None:
+    for name, value in zip(program.variables, arguments):
+        step = None if value is EMPTY else value.node
+        if type(step) is Step and step.name is None and step.args and type(step.args[0]) is Slot:
+            step.name = name
 
 
 def _fill_defaults(
@@ -288,5 +304,6 @@ def generator_for(tracer: Tracer, cls: type, frame: Frame[Value]) -> Value:
 
 
 def _note_dropped(dropped: list[Frame[Value]], frame: Frame[Value]) -> None:
-    if frame.status is Status.SUSPENDED and frame.current.handler is not None:
+    is_unawaited = frame.status is Status.CREATED and frame.program.flags & inspect.CO_COROUTINE
+    if is_unawaited or (frame.status is Status.SUSPENDED and frame.current.handler is not None):
         dropped.append(frame)

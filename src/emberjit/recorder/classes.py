@@ -9,10 +9,9 @@ from typing import Any
 
 from emberjit.bytecode import primitives
 from emberjit.bytecode.primitives import MISSING
-from emberjit.interpreter.frames import EMPTY
 from emberjit.recorder.mappings import entries_of
 from emberjit.recorder.tracer import Tracer
-from emberjit.recorder.values import Value
+from emberjit.recorder.values import EMPTY, Value
 
 IMMUTABLE_FLAG = 1 << 8
 GETATTR_SLOT, INIT_SLOT, NEW_SLOT, SETATTR_SLOT = 58, 60, 65, 69

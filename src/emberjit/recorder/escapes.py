@@ -91,13 +91,12 @@ class Builder:
         return [self._operand(value) for value in values]
 
     def _build(self, shadow: Shadow) -> None:
-        if shadow in self._open or len(self._open) > _MAX_DEPTH:
-            if self._is_mutable(shadow):
-                self.built[shadow] = self._empty(shadow)
-                if shadow not in self._open:
-                    self._unfilled.append(lambda: self._fill(shadow))
-                return
         first = shadow not in self._open
+        if (not first or len(self._open) > _MAX_DEPTH) and self._is_mutable(shadow):
+            self.built[shadow] = self._empty(shadow)
+            if first:
+                self._unfilled.append(lambda: self._fill(shadow))
+            return
         self._open.add(shadow)
         if self._is_mutable(shadow):
             self._build_mutable(shadow)
@@ -221,7 +220,9 @@ class Builder:
         function, *parts = self._all(
             [shadow.fields["function"], *frame.variables[: named + sum(stars)]]
         )
-        if shadow not in self.built:
+        if shadow not in self.built and program.preamble is not None:
+            self.built[shadow] = self.step(primitives.generator_over, function, *parts)
+        elif shadow not in self.built:
             keywords = dict(zip(program.variables[count:named], parts[count:named]))
             extra = parts[named] if stars[0] else ()
             extra_keywords = parts[-1] if stars[1] else None

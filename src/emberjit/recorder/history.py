@@ -1,15 +1,35 @@
-"""What a site's earlier recordings saw, which decides the numbers that are run-time values."""
+"""What earlier recordings saw, which decides what the next one does differently."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 
+from emberjit.bytecode import Program
 from emberjit.ir.nodes import Operand, Slot, Step
 from emberjit.recorder.values import ATOMS
 
+_LONGEST_PATH = 100
+
+
+@dataclass
+class Lessons:
+    """What holds for all of a jitted function's sites.
+
+    `loop_heads` are the stacks of positions at which a loop has been cut. `abandoned` programs have
+    run past a limit, and are called natively; a `strict` function gives up instead.
+    """
+
+    strict: bool = False
+    loop_heads: set[tuple[tuple[Program, int], ...]] = field(default_factory=set)
+    abandoned: set[Program] = field(default_factory=set)
+
 
 class History:
-    """Origins are told apart by a hash of their path. A collision only costs speed."""
+    """The numbers that one site has read; those that have changed become run-time values.
+
+    Origins are told apart by a hash of their path. A collision only costs speed.
+    """
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, tuple[int, ...]] = {}
@@ -30,10 +50,14 @@ class History:
         return seen if len(seen) > 1 or key in self._promoted else None
 
 
-def origin_key(operand: Operand) -> int:
+def origin_key(operand: Operand, depth: int = 0) -> int:
     """The same in every recording that reaches a value by the same path."""
     if isinstance(operand, Step):
-        return hash((operand.function, *map(origin_key, operand.args)))
+        if depth > _LONGEST_PATH:
+            return 0
+        # What follows the first argument is a key or an index, whose own path matters little.
+        deeper = [depth + 1, *[_LONGEST_PATH] * len(operand.args)]
+        return hash((operand.function, *map(origin_key, operand.args, deeper)))
     if isinstance(operand, Slot):
         return slot_key(operand.index)
     if type(operand) in ATOMS:

@@ -14,14 +14,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from emberjit.bytecode.primitives import MISSING, lookup
-from emberjit.interpreter.frames import EMPTY
 from emberjit.ir.nodes import Node, Operand, hint_of
 from emberjit.ir.predicates import lacks
 from emberjit.ir.sizes import Expression
 from emberjit.recorder.reasons import LIMITS, Unmodelled
 from emberjit.recorder.sequences import all_items
 from emberjit.recorder.tracer import Tracer
-from emberjit.recorder.values import ATOMS, NONE, Shadow, Value, new_object
+from emberjit.recorder.values import ATOMS, EMPTY, NONE, Shadow, Value, new_object
 
 # `__hash__` methods, beside `object`'s, under which an object equals only itself.
 HASHED_BY_IDENTITY: set[object] = set()

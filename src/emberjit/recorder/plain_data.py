@@ -11,7 +11,7 @@ from types import GenericAlias, UnionType
 from typing import Any
 
 from emberjit.bytecode import primitives
-from emberjit.ir.nodes import Operand, nodes_in
+from emberjit.ir.nodes import Operand, Slot, nodes_in
 from emberjit.recorder import fields
 from emberjit.recorder.classes import is_constant_class
 from emberjit.recorder.mappings import entries_of, new_mapping
@@ -30,6 +30,7 @@ _MAX_DEPTH = 12
 def data_of(tracer: Tracer, value: Value, depth: int = 0) -> tuple[Operand, Any]:
     """Plain data as an operand, and as a real object that the recording may use."""
     cls = value.cls
+    made: Any
     if cls in ATOMS:
         return tracer.scalar(value), value.real
     if depth > _MAX_DEPTH:
@@ -53,7 +54,9 @@ def data_of(tracer: Tracer, value: Value, depth: int = 0) -> tuple[Operand, Any]
         made = primitives.build_dict(*(real for _, real in pairs))
         return _made(tracer, primitives.build_dict, [operand for operand, _ in pairs], made)
     if cls is frozenset and not value.unbuilt:
-        if all(type(item) in ATOMS for item in value.real):
+        # One that was just made is another object on every call.
+        is_new = not value.fixed and isinstance(value.node, Slot)
+        if not is_new and all(type(item) in ATOMS for item in value.real):
             return tracer.fix(value), value.real
     elif cls is set or cls is frozenset:
         if (mirror := entries_of(tracer, value).mirror) is not None:

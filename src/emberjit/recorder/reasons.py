@@ -45,6 +45,7 @@ class Fallback(enum.Enum):
     SEGMENTS = "too many different recordings at one place"
     SITES = "too many different places to resume from"
     NO_TENSORS = "a long stretch of Python with no tensor operation"
+    DEPTH = "calls nested too deeply to inline"
     RUNNING_GENERATOR = "a running generator became visible to native code"
     FAULT = "a fault in emberjit"
 

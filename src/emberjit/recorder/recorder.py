@@ -8,35 +8,32 @@ import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from emberjit.bytecode.primitives import MISSING
+from emberjit.bytecode.primitives import LAZY_IMPORT, MISSING
 from emberjit.interpreter import plain, stubs
-from emberjit.interpreter.frames import EMPTY, Frame
+from emberjit.interpreter.frames import Frame, Status
 from emberjit.interpreter.instructions import INSTRUCTIONS
 from emberjit.interpreter.machine import Raised
 from emberjit.interpreter.twins import generators, protocols
 from emberjit.recorder import fields
-from emberjit.recorder.calls import dispatch
+from emberjit.recorder.calls import call_native, dispatch
 from emberjit.recorder.classes import is_subtype
-from emberjit.recorder.history import History
+from emberjit.recorder.history import History, Lessons
 from emberjit.recorder.mappings import entries_of
 from emberjit.recorder.natives.objects import exception_fields, keywords_in
 from emberjit.recorder.reasons import LIMITS, Cut, CutBefore, Fallback, Unmodelled
 from emberjit.recorder.sequences import all_items
+from emberjit.recorder.table import MODELS
 from emberjit.recorder.tracer import NativeCall, Tracer
-from emberjit.recorder.values import NONE, Value, new_object
+from emberjit.recorder.values import EMPTY, NONE, Value, new_object
 
-Position = tuple[tuple[Any, int], ...]
 _CELL = vars(types.CellType)["cell_contents"]
 # Twins stand for C code, so they use the built-ins as they were before any program ran.
 _BUILTINS = dict(vars(sys.modules["builtins"]))
 
 
 class Recorder(Tracer):
-    """`loop_heads` are the places where this function's loops have been cut before."""
-
-    def __init__(self, history: History, loop_heads: set[Position]) -> None:
-        super().__init__(history)
-        self.loop_heads = loop_heads
+    def __init__(self, history: History, lessons: Lessons) -> None:
+        super().__init__(history, lessons)
         self.cut: Cut | None = None
         self.gives_up: Fallback | None = None
         self._callers_exception = sys.exception()
@@ -70,7 +67,11 @@ class Recorder(Tracer):
     def _close_dropped(self) -> None:
         frame = self.dropped.pop(0)
         flags = frame.program.flags
-        if not flags & inspect.CO_ASYNC_GENERATOR:
+        if frame.status is Status.CREATED:
+            message = Value(f"coroutine '{frame.program.qualname}' was never awaited")
+            self.apply(generators.warn_unawaited, [message])
+            self.frames[-1].default = Value(MISSING)
+        elif not flags & inspect.CO_ASYNC_GENERATOR:
             cls = types.CoroutineType if flags & inspect.CO_COROUTINE else types.GeneratorType
             self.apply(generators.finalize, [new_object(cls, frame)])
             self.frames[-1].default = Value(MISSING)
@@ -87,11 +88,11 @@ class Recorder(Tracer):
             len(self.trace.graph) > LIMITS.calls_per_segment
             or self.instructions > LIMITS.instructions_per_segment
         )
-        if is_long or self.loop_heads:
+        if is_long or self.lessons.loop_heads:
             position = tuple((each.program, each.position) for each in self.frames)
             if is_long and not frame.hidden:
-                self.loop_heads.add(position)
-            if position in self.loop_heads:
+                self.lessons.loop_heads.add(position)
+            if position in self.lessons.loop_heads:
                 self.cut = Cut.LENGTH
 
     def call(self, function: Value, args: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
@@ -99,6 +100,16 @@ class Recorder(Tracer):
             return dispatch(self, function, args, keywords)
         except Unmodelled:
             self.native_call = NativeCall(function, args, keywords)
+            return EMPTY
+
+    def apply(self, function: Any, args: Sequence[Value]) -> Value:
+        """Most instructions come here with a function that has a model, which needs no lookup."""
+        if type(function) is not types.BuiltinFunctionType or function not in MODELS:
+            return self.call(Value(function), args, {})
+        try:
+            return call_native(self, function, args, {})
+        except Unmodelled:
+            self.native_call = NativeCall(Value(function), args, {})
             return EMPTY
 
     def call_unpacked(self, function: Value, args: Value, keywords: Value) -> Value:
@@ -109,7 +120,10 @@ class Recorder(Tracer):
             return EMPTY
         return self.call(function, list(positional), named)
 
-    def is_exception(self, value: Value, cls: type[BaseException]) -> bool:
+    def is_lazy_import(self, value: Value) -> bool:
+        return value.cls is LAZY_IMPORT and self.type_of(value) is LAZY_IMPORT
+
+    def is_instance(self, value: Value, cls: type) -> bool:
         return is_subtype(self, self.type_of(value), cls)
 
     def items(self, value: Value) -> Sequence[Value]:
@@ -143,10 +157,11 @@ class Recorder(Tracer):
     def link_context(self, error: Value, context: Value) -> None:
         if self.identical(error, context):
             return
-        link = context
-        while link.unbuilt:
+        link, seen = context, set()
+        while not self.is_object(link, None) and self.shadow(link) not in seen:
+            seen.add(self.shadow(link))
             following = fields.get(self, link, "__context__", BaseException)
-            if following.shadow is not None and following.shadow is error.shadow:
+            if self.identical(following, error):
                 fields.put(self, link, "__context__", following := NONE, BaseException)
             link = following
         shadow = self.shadow(error)

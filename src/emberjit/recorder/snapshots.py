@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from emberjit.interpreter.frames import EMPTY, Frame
+from emberjit.interpreter.frames import Frame
 from emberjit.interpreter.twins import StandIn
 from emberjit.ir.nodes import Operand, Slot
 from emberjit.ir.segments import FrameShape, ObjectShape, Reference, Snapshot
@@ -18,7 +18,7 @@ from emberjit.recorder.escapes import Builder, frame_at, place_of
 from emberjit.recorder.mappings import Entries, base_of
 from emberjit.recorder.sequences import Items
 from emberjit.recorder.tracer import Tracer
-from emberjit.recorder.values import Shadow, Value, new_object, parts_of, parts_of_frame
+from emberjit.recorder.values import ATOMS, EMPTY, Shadow, Value, new_object, parts_of, parts_of_frame
 
 
 def _unbuilt(values: list[Value], builder: Builder) -> list[Value]:
@@ -136,7 +136,9 @@ def restore(tracer: Tracer, snapshot: Snapshot, state: Sequence[Any]) -> Value:
             return EMPTY
         if reference < 0:
             return objects[~reference]
-        return Value(state[reference], Slot(reference, name or "a temporary"), loaded=True)
+        real, slot = state[reference], Slot(reference, name or "a temporary")
+        slot.hint = real if type(real) in ATOMS else None
+        return Value(real, slot, loaded=True)
 
     for frame, shape in zip(frames, snapshot.frames):
         frame.variables = list(map(value, shape.variables, frame.program.variables))

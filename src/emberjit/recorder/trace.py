@@ -75,10 +75,10 @@ def _key_of(
     return (kind, function, *map(_key, args))
 
 
-def _key(operand: Operand) -> Hashable:
+def _key(operand: Operand) -> Any:
     kind = type(operand)
     if kind is Step or kind is str or kind is int or kind is Expression:
-        return operand  # type: ignore[no-any-return]
+        return operand
     if kind is tuple or kind is list:
         return (kind, *map(_key, operand))
     if kind is slice:

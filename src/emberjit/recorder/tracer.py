@@ -14,8 +14,8 @@ from emberjit.ir.assumptions import Condition, same_value
 from emberjit.ir.nodes import Location, Node, Operand, Slot
 from emberjit.ir.predicates import has_type
 from emberjit.ir.sizes import Expression, symbolic
-from emberjit.recorder.history import History, origin_key
-from emberjit.recorder.reasons import LIMITS, Cut, CutBefore
+from emberjit.recorder.history import History, Lessons, origin_key
+from emberjit.recorder.reasons import LIMITS, Cut, CutBefore, Fallback
 from emberjit.recorder.trace import Trace
 from emberjit.recorder.values import ATOMS, SCALARS, SINGLETONS, Shadow, Value
 
@@ -30,9 +30,10 @@ class NativeCall(NamedTuple):
 
 
 class Tracer(Machine[Value]):
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, lessons: Lessons) -> None:
         super().__init__([])
         self.history = history
+        self.lessons = lessons
         self.trace = Trace(self.location)
         self.effects: list[tuple[Callable[..., Any], Sequence[Value]]] = []
         self.shadows: dict[int, Shadow] = {}
@@ -40,6 +41,8 @@ class Tracer(Machine[Value]):
         # The first line of the user's that the segment runs.
         self.start: Location | None = None
         self.native_call: NativeCall | None = None
+        # The limit because of which that call is native, if any.
+        self.fallback: Fallback | None = None
         # Generators that the program has let go of in the middle of a `try`.
         self.dropped: list[Frame[Value]] = []
         # What the tensor side keeps, once a tensor has been seen.

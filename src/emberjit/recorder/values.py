@@ -10,6 +10,7 @@ from __future__ import annotations
 import types
 from typing import Any
 
+from emberjit.interpreter import frames
 from emberjit.interpreter.frames import Frame
 from emberjit.ir.nodes import Constant, Node, Operand
 from emberjit.ir.sizes import Expression
@@ -111,6 +112,7 @@ def parts_of_frame(frame: Frame[Value]) -> list[Value]:
     return [*frame.variables, *frame.stack, frame.handled, frame.default]
 
 
+EMPTY: Value = frames.EMPTY
 NONE, TRUE, FALSE = Value(None), Value(True), Value(False)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from emberjit.ir.nodes import Guard, Location
 from emberjit.ir.segments import ExitKind
 from emberjit.ir.tensors import Call
+from emberjit.recorder.table import opaque
 from emberjit.report.statistics import stats
 from emberjit.runtime.api import dispatcher_of
 from emberjit.runtime.sites import Replay
@@ -25,6 +26,7 @@ class Explanation:
         return self._text
 
 
+@opaque
 def explain(jitted: object) -> Explanation:
     """Segments, kernels, cuts and fallbacks, and why each new recording was needed.
 
@@ -54,7 +56,8 @@ def _segment(number: int, replay: Replay) -> Iterator[str]:
     calls = sum(isinstance(step, Call) for step in segment.graph)
     state = "" if replay.run else "; not needed again yet, so not compiled"
     start = f" from {replay.location}" if replay.location else ""
-    yield f"segment {number}{start}: {_count(guards, 'guard')}, {_count(calls, 'tensor call')}{state}"
+    size = f"{_count(guards, 'guard')}, {_count(calls, 'tensor call')}"
+    yield f"segment {number}{start}: {size}{state}"
     if replay.cause is not None:
         yield f"  recorded because {replay.cause}"
     for kernel in replay.kernels:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from emberjit.recorder.table import opaque
 from emberjit.runtime.api import dispatcher_of
 
 
@@ -26,6 +27,7 @@ class Stats:
     compile_seconds: float
 
 
+@opaque
 def stats(jitted: object) -> Stats:
     """The counts of something that `jit` returned.
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import platform
+import reprlib
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar, overload
@@ -16,9 +18,11 @@ from emberjit import bytecode
 from emberjit.ir.nodes import Node, Step
 from emberjit.ir.tensors import Call
 from emberjit.ir.torch_private import is_tracing
-from emberjit.runtime.dispatch import DISABLED, Dispatcher, reset_all
-from emberjit.runtime.entries import function_entry
+from emberjit.recorder.table import opaque
+from emberjit.runtime.dispatch import DISABLED, Dispatcher
+from emberjit.runtime.entries import coroutine_entry, function_entry
 from emberjit.runtime.modules import COMPILED, jit_module
+from emberjit.runtime.recordings import reset_all
 
 F = TypeVar("F", bound=Callable[..., Any])
 _NOTHING: Any = object()
@@ -29,6 +33,7 @@ _DISPATCHER = "_emberjit_dispatcher"
 def jit(target: F, *, strict: bool = False) -> F: ...
 @overload
 def jit(*, strict: bool = False) -> Callable[[F], F]: ...
+@opaque
 def jit(target: Any = _NOTHING, *, strict: bool = False) -> Any:
     """Return a callable that behaves like `target`, and is faster from its second or third call.
 
@@ -51,7 +56,7 @@ def jit(target: Any = _NOTHING, *, strict: bool = False) -> Any:
     if isinstance(target, staticmethod | classmethod):
         return type(target)(jit(target.__func__, strict=strict))
     if not callable(target):
-        raise TypeError(f"jit needs something that can be called, not a {type(target).__name__}")
+        raise TypeError(f"jit needs something that can be called, not {reprlib.repr(target)}")
     name = getattr(target, "__qualname__", None) or type(target).__qualname__
     dispatcher = Dispatcher(name, _plan, strict=strict)
     if isinstance(target, torch.nn.Module) and not isinstance(target, torch.jit.ScriptModule):
@@ -59,6 +64,8 @@ def jit(target: Any = _NOTHING, *, strict: bool = False) -> Any:
             return target
         return jit_module(target, dispatcher, _is_traced, _jit_again)
     entry = function_entry(target, dispatcher, _is_traced if _is_usable() else _always)
+    if inspect.iscoroutinefunction(target):
+        entry = coroutine_entry(entry)
     jitted = functools.update_wrapper(entry, target, updated=())
     if not hasattr(target, "__name__"):
         jitted.__name__, jitted.__qualname__ = type(target).__name__, name
@@ -114,6 +121,7 @@ def _backend() -> Any:
     return Backend()
 
 
+@opaque
 def dispatcher_of(jitted: object) -> Dispatcher:
     owner = getattr(jitted, "__self__", None)
     for module in (jitted, owner):
@@ -138,6 +146,7 @@ class _Disabled(Protocol):
 def disable() -> _Disabled: ...
 @overload
 def disable(function: F) -> F: ...
+@opaque
 def disable(function: Any = _NOTHING) -> Any:
     """Run a function, or a `with` block, as plain Python, along with all that it calls.
 
@@ -152,11 +161,10 @@ def disable(function: Any = _NOTHING) -> Any:
     if function is _NOTHING:
         return _Disabling()
     if not callable(function):
-        raise TypeError(
-            f"disable needs something that can be called, not a {type(function).__name__}"
-        )
+        raise TypeError(f"disable needs something that can be called, not {reprlib.repr(function)}")
 
     @functools.wraps(function, updated=())
+    @opaque
     def disabled(*args: Any, **keywords: Any) -> Any:
         with _Disabling():
             return function(*args, **keywords)
@@ -168,9 +176,11 @@ class _Disabling:
     def __init__(self) -> None:
         self._tokens: list[Any] = []
 
+    @opaque
     def __enter__(self) -> None:
         self._tokens.append(DISABLED.set(True))
 
+    @opaque
     def __exit__(self, *details: object) -> None:
         DISABLED.reset(self._tokens.pop())
 
@@ -178,6 +188,7 @@ class _Disabling:
         return disable(function)
 
 
+@opaque
 def reset() -> None:
     """Forget every recording and every count. Jitted functions record anew when next called.
 

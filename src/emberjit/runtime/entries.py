@@ -25,6 +25,15 @@ def function_entry(
     return jitted
 
 
+def coroutine_entry(entry: Callable[..., Any]) -> Callable[..., Any]:
+    """Frameworks ask whether a function is a coroutine function before they call it."""
+
+    async def jitted(*args: Any, **keywords: Any) -> Any:
+        return await entry(*args, **keywords)
+
+    return jitted
+
+
 def method_entry(
     cls: type,
     name: str,

@@ -15,6 +15,7 @@ from emberjit.ir.sizes import Expression
 from emberjit.ir.tensors import Tensor
 from emberjit.recorder.values import ATOMS
 from emberjit.runtime.rendering import is_name, spell_call
+from emberjit.runtime.sites import Site
 
 _COMPARED = (operator.is_, operator.eq, same_value, predicates.has_type)
 
@@ -26,7 +27,7 @@ def describe(operand: Operand) -> str:
     if isinstance(operand, Tensor):
         return describe(operand.origin) if operand.origin else "a computed tensor"
     if isinstance(operand, Step):
-        return _describe_step(operand)
+        return operand.name or _describe_step(operand)
     if isinstance(operand, Expression):
         return operand.spell(describe)
     return _describe_object(operand.hint if isinstance(operand, Constant) else operand)
@@ -81,13 +82,13 @@ def _evaluate(operand: Operand, state: Sequence[Any]) -> Any:
     return operand.hint if isinstance(operand, Constant) else operand
 
 
-def describe_miss(step: Step, state: Sequence[Any]) -> str:
+def _describe_miss(step: Step, state: Sequence[Any]) -> str:
     """For a step that failed, all those before it having passed."""
     function: Any = step.function
     if hasattr(function, "difference"):
         index, text = function.difference(*(_evaluate(arg, state) for arg in step.args))
         text = text if index is None else f"{describe(step.args[index])} {text}"
-    elif not step.args:
+    elif not step.args and type(step) is Guard:
         text = "grad mode, autocast, the default dtype or another of torch's settings changed"
     elif type(step) is not Guard:
         text = f"{describe(step)} is gone, or raises an error"
@@ -97,4 +98,25 @@ def describe_miss(step: Step, state: Sequence[Any]) -> str:
             found = _evaluate(step.args[0], state)
             found = type(found) if function is predicates.has_type else found
             text += f": it is now {_describe_object(found)}"
-    return text if step.location is None else f"{text} (read at {step.location})"
+    is_about_one_line = step.location is not None and not hasattr(function, "difference")
+    return text if not is_about_one_line else f"{text} (read at {step.location})"
+
+
+def cause_of_miss(site: Site, state: Sequence[Any]) -> tuple[str | None, bool]:
+    """What the nearest segment objects to, and whether that was a check and not a guard."""
+    nearest: tuple[float, Step] | None = None
+    for replay in site.replays:
+        if replay.check is None:
+            continue
+        failed = replay.check(state)
+        if type(failed) is tuple:
+            return "a check on the tensors' values, or on sizes computed from them, failed", True
+        guards = replay.segment.guards
+        if nearest is None or failed / len(guards) > nearest[0]:
+            nearest = failed / len(guards), guards[failed]
+    if nearest is None:
+        return None, False
+    try:
+        return _describe_miss(nearest[1], state), False
+    except RecursionError:
+        return "a guard failed on a value at the end of a very long chain", False

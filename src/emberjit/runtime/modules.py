@@ -50,7 +50,17 @@ def _subclass_of(cls: Any, is_bypassed: Callable[[], bool], again: Callable[...,
         original, dispatcher = COMPILED[id(self)]
         return again, (original, dispatcher.strict)
 
+    def shallow_copy(self: Any) -> Any:
+        if id(self) not in COMPILED:
+            twin = object.__new__(type(self))
+            vars(twin).update(vars(self))
+            return twin
+        original, dispatcher = COMPILED[id(self)]
+        return again(copy.copy(original), dispatcher.strict)
+
     def deep_copy(self: Any, memo: dict[int, Any]) -> Any:
+        if id(self) not in COMPILED:
+            return cls.__deepcopy__(self, memo)
         original, dispatcher = COMPILED[id(self)]
         return again(copy.deepcopy(original, memo), dispatcher.strict)
 
@@ -70,6 +80,7 @@ def _subclass_of(cls: Any, is_bypassed: Callable[[], bool], again: Callable[...,
         for name in ENTRIES
     }
     namespace |= {"__reduce_ex__": reduce, "__getattr__": missing, "__setattr__": assign}
+    namespace["__copy__"] = shallow_copy
     if hasattr(cls, "__deepcopy__"):
         namespace["__deepcopy__"] = deep_copy
     for name in ("__module__", "__qualname__", "__doc__"):

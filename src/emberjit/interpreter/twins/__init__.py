@@ -3,7 +3,23 @@
 A twin is only ever interpreted in place of its original; its frames are hidden from the program.
 """
 
-from emberjit.interpreter.twins import containers, functions, generators, iterators, protocols
+from emberjit.interpreter.twins import (
+    containers,
+    functions,
+    generators,
+    iterators,
+    protocols,
+    tools,
+)
 from emberjit.interpreter.twins.table import TWINS, StandIn
 
-__all__ = ["TWINS", "StandIn", "containers", "functions", "generators", "iterators", "protocols"]
+__all__ = [
+    "TWINS",
+    "StandIn",
+    "containers",
+    "functions",
+    "generators",
+    "iterators",
+    "protocols",
+    "tools",
+]

@@ -166,7 +166,7 @@ def updated(left: dict[Any, Any], right: Any) -> dict[Any, Any]:
 
 @twin_of(dict.fromkeys)
 def from_keys(keys: Any, value: Any = None, /) -> dict[Any, Any]:
-    return {key: value for key in keys}  # noqa: C420, RUF025
+    return {key: value for key in keys}
 
 
 @twin_of(defaultdict.__init__)

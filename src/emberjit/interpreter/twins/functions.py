@@ -8,7 +8,8 @@ import math
 import sys
 from typing import Any
 
-from emberjit.bytecode.primitives import MISSING, natively, special, type_name
+from emberjit.bytecode import refusals
+from emberjit.bytecode.primitives import MISSING, natively, special
 from emberjit.interpreter.twins.table import twin_of
 
 HIDDEN_FRAMES = True
@@ -38,7 +39,7 @@ def sum_of_numbers(numbers: list[Any], start: Any) -> Any:
 
 @twin_of(sum)
 def total(iterable: Any, /, start: Any = 0) -> Any:
-    if isinstance(start, str | bytes | bytearray):
+    if isinstance(start, (str, bytes, bytearray)):
         return natively(sum, iterable, start)
     numbers: list[Any] | None = [] if SUM_IS_COMPENSATED and type(start) in (int, float) else None
     for item in iterable:
@@ -61,9 +62,9 @@ def product(iterable: Any, /, *, start: Any = 1) -> Any:
 def _extreme(native: Any, args: tuple[Any, ...], key: Any, default: Any) -> Any:
     if not args or (len(args) > 1 and default is not MISSING):
         return natively(native, *args, default=default)
-    if key is None and len(args) == 1 and type(args[0]) in (list, tuple) and len(args[0]) > 1:
-        if all([type(item) in (int, float) for item in args[0]]):
-            return native(*args[0])
+    listed = key is None and len(args) == 1 and type(args[0]) in (list, tuple)
+    if listed and len(args[0]) > 1 and all([type(item) in (int, float) for item in args[0]]):
+        return native(*args[0])
     best = best_key = MISSING
     for item in args[0] if len(args) == 1 else args:
         item_key = item if key is None else key(item)
@@ -100,9 +101,11 @@ def call_partial(self: Any, /, *args: Any, **keywords: Any) -> Any:
 def async_iterator(iterable: Any, /) -> Any:
     method = special(iterable, "__aiter__")
     if method is MISSING:
-        kind = type_name(type(iterable))
-        raise TypeError(f"'async for' requires an object with __aiter__ method, got {kind}")
-    return method()
+        return natively(aiter, iterable)
+    iterator = method()
+    if special(iterator, "__anext__") is MISSING:
+        natively(refusals.wrong_result, aiter, type(iterable), "__aiter__", iterator)
+    return iterator
 
 
 @twin_of(anext)
@@ -119,7 +122,7 @@ def import_module(
     full = name
     if level:
         package = globals.get("__package__") if type(globals) is dict else None
-        parts = package.rsplit(".", level - 1) if type(package) is str and package else ()
+        parts = package.rsplit(".", level - 1) if type(package) is str and package else []
         full = f"{parts[0]}.{name}".rstrip(".") if len(parts) == level and fromlist else ""
     module = sys.modules.get(full)
     if module is not None and not getattr(getattr(module, "__spec__", None), "_initializing", 0):

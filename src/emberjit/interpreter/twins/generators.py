@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections import abc
-from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType, TracebackType
 from typing import Any
 
-from emberjit.bytecode.intrinsics import Yielded, is_exception_class
-from emberjit.bytecode.primitives import MISSING, is_subtype, natively
+from emberjit.bytecode.awaiting import Yielded
+from emberjit.bytecode.intrinsics import is_exception_class
+from emberjit.bytecode.primitives import MISSING, is_subtype, natively, report_unraisable
 from emberjit.interpreter.twins.table import StandIn, twin_of
 
 HIDDEN_FRAMES = True
@@ -17,12 +19,16 @@ CLOSE_RETURNS = sys.version_info >= (3, 13)
 
 def _exception(kind: Any, value: Any, traceback: Any) -> Any:
     """What `throw` makes of its arguments, or MISSING if they are wrong."""
+    if traceback is not None and type(traceback) is not TracebackType:
+        return MISSING
     if is_exception_class(kind):
         if not is_subtype(type(value), kind):
             value = kind(*(() if value is None else value if type(value) is tuple else (value,)))
     elif is_exception_class(type(kind)) and value is None:
         value = kind
     else:
+        return MISSING
+    if not is_exception_class(type(value)):
         return MISSING
     if traceback is not None:
         value.__traceback__ = traceback
@@ -53,19 +59,14 @@ def finalize(generator: Any) -> None:
     try:
         generator.close()
     except BaseException as error:
-        natively(_report, error)
+        natively(report_unraisable, error)
 
 
-class _Unraisable:
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
-
-    def __del__(self) -> None:
-        raise self.error
-
-
-def _report(error: BaseException) -> None:
-    _Unraisable(error)
+def warn_unawaited(message: str) -> None:
+    try:
+        natively(warnings.warn, message, RuntimeWarning)
+    except BaseException as error:
+        natively(report_unraisable, error)
 
 
 class AsyncGenerator(StandIn):
@@ -114,11 +115,17 @@ async def _go_on(body: Any) -> abc.AsyncGenerator[Any, Any]:
             return
 
 
+def _step_class() -> type:
+    step: Any = _go_on(None).aclose()
+    step.close()
+    return type(step)
+
+
 class AsyncStep(StandIn):
     """The awaitable that runs an asynchronous generator to its next item."""
 
     __slots__ = ("body", "closing", "error", "started", "value")
-    stands_for = type(_go_on(None).aclose())
+    stands_for = _step_class()
 
     def __init__(self, body: Any, value: Any, error: Any, closing: bool) -> None:
         self.body, self.value, self.error, self.closing = body, value, error, closing
@@ -134,7 +141,7 @@ class AsyncStep(StandIn):
         return self.send(None)
 
     def send(self, value: Any) -> Any:
-        if self.started:
+        if self.started or value is not None:
             return self._run(self.body.send, value)
         if self.error is MISSING:
             return self._run(self.body.send, self.value)

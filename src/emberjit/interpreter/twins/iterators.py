@@ -41,7 +41,7 @@ class SequenceIterator(Iterator):
     """Over a list, a tuple, a range or a string. Once it has ended, its position is None."""
 
     __slots__ = ("position", "sequence")
-    stands_for = type(iter([]))
+    stands_for: Any = type(iter([]))
     sequence: Any
     position: int | None
 
@@ -69,12 +69,12 @@ def sequence_base(cls: type) -> Any:
 
 
 class KeyIterator(Iterator):
-    """Over a dict or a set, whose `keys` were listed at the start. `part` is what it gives."""
+    """Over a dict or a set, whose keys were `listed` at the start. `part` is what it gives."""
 
-    __slots__ = ("keys", "mapping", "part", "position")
-    stands_for = type(iter({}))
+    __slots__ = ("listed", "mapping", "part", "position")
+    stands_for: Any = type(iter({}))
     mapping: Any
-    keys: tuple[Any, ...]
+    listed: tuple[Any, ...]
     part: str
     position: int | None
 
@@ -83,16 +83,16 @@ class KeyIterator(Iterator):
             return MISSING
         mapping = self.mapping
         is_dict = isinstance(mapping, dict)
-        if (dict.__len__(mapping) if is_dict else len(mapping)) != len(self.keys):
+        if (dict.__len__(mapping) if is_dict else len(mapping)) != len(self.listed):
             if isinstance(mapping, OrderedDict):
                 raise RuntimeError("OrderedDict mutated during iteration")
             raise RuntimeError(
                 f"{'dictionary' if is_dict else 'Set'} changed size during iteration"
             )
-        if self.position == len(self.keys):
+        if self.position == len(self.listed):
             self.position = None
             return MISSING
-        key = self.keys[self.position]
+        key = self.listed[self.position]
         self.position += 1
         if self.part == "keys":
             return key
@@ -104,7 +104,7 @@ class KeyIterator(Iterator):
     def native(self) -> Any:
         mapping = self.mapping
         iterator = iter(view_of(mapping, self.part) if isinstance(mapping, dict) else mapping)
-        skipped = len(self.keys) + 1 if self.position is None else self.position
+        skipped = len(self.listed) + 1 if self.position is None else self.position
         next(itertools.islice(iterator, skipped, skipped), None)
         return iterator
 
@@ -134,7 +134,8 @@ class View(StandIn):
 
 class Keys(View):
     __slots__ = ()
-    stands_for, part = type({}.keys()), "keys"
+    stands_for: Any = type({}.keys())
+    part = "keys"
 
     def __contains__(self, key: object) -> bool:
         return dict.__contains__(self.mapping, key)
@@ -142,12 +143,14 @@ class Keys(View):
 
 class Values(View):
     __slots__ = ()
-    stands_for, part = type({}.values()), "values"
+    stands_for: Any = type({}.values())
+    part = "values"
 
 
 class Items(View):
     __slots__ = ()
-    stands_for, part = type({}.items()), "items"
+    stands_for: Any = type({}.items())
+    part = "items"
 
 
 class IndexIterator(Iterator):
@@ -246,7 +249,7 @@ class Zip(Iterator):
         self.strict = strict
 
     def advance(self) -> Any:
-        items = []
+        items: list[Any] = []
         for iterator in self.iterators:
             item = next(iterator, MISSING)
             if item is MISSING:
@@ -279,7 +282,7 @@ class Map(Iterator):
         self.function, self.iterators = function, iterators
 
     def advance(self) -> Any:
-        items = []
+        items: list[Any] = []
         for iterator in self.iterators:
             item = next(iterator, MISSING)
             if item is MISSING:

@@ -6,7 +6,16 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from emberjit.bytecode.primitives import MISSING, is_subtype, natively, special, type_name
+from emberjit.bytecode import refusals
+from emberjit.bytecode.primitives import (
+    MISSING,
+    generator_over,
+    is_subtype,
+    lookup,
+    natively,
+    special,
+    type_name,
+)
 from emberjit.interpreter.twins.table import twin_of
 
 HIDDEN_FRAMES = True
@@ -15,6 +24,10 @@ HIDDEN_FRAMES = True
 def enter(function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """The frame at the bottom of every jitted call."""
     return function(*args, **keywords)
+
+
+def itself(value: Any) -> Any:
+    return value
 
 
 def attribute_or_else(
@@ -55,6 +68,10 @@ def call_special(owner: Any, name: str, /, *args: Any, **keywords: Any) -> Any:
 
 def discard(function: Callable[..., Any], /, *args: Any) -> None:
     function(*args)
+
+
+def start_expression(function: Any, preamble: Callable[[Any], Any], iterable: Any) -> Any:
+    return generator_over(function, preamble(iterable))
 
 
 def construct(cls: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -99,7 +116,7 @@ def not_equal(left: Any, right: Any, /) -> Any:
 def truth_by_method(value: Any) -> bool:
     result = special(value, "__bool__")()
     if type(result) is not bool:
-        raise TypeError(f"__bool__ should return bool, returned {type_name(type(result))}")
+        natively(refusals.wrong_result, bool, type(value), "__bool__", result)
     return result
 
 
@@ -124,14 +141,17 @@ def converted(value: Any, name: str, wanted: type, /, *args: Any) -> Any:
     result = special(value, name)(*args)
     if type(result) is wanted or (wanted is str and is_subtype(type(result), str)):
         return result
-    if is_subtype(type(result), wanted):
-        return special(wanted(), "__radd__")(result)
-    got = type_name(type(result))
-    if name == "__format__":
-        raise TypeError(f"__format__ must return a str, not {got}")
-    raise TypeError(
-        f"{name} returned non-{'string' if wanted is str else wanted.__name__} (type {got})"
-    )
+    return natively(refusals.wrong_result, _CONVERTERS[name], type(value), name, result, *args)
+
+
+_CONVERTERS: dict[str, Callable[..., Any]] = {
+    "__int__": int,
+    "__index__": operator.index,
+    "__float__": float,
+    "__str__": str,
+    "__repr__": repr,
+    "__format__": format,
+}
 
 
 def hashed(value: Any) -> int:
@@ -149,7 +169,7 @@ def default_text(value: Any, /) -> str:
 
 @twin_of(object.__format__)
 def default_format(value: Any, specification: str, /) -> str:
-    return natively(object.__format__, value, specification) if specification else str(value)  # type: ignore[no-any-return]
+    return natively(object.__format__, value, specification) if specification else str(value)
 
 
 def contains_by_method(container: Any, item: Any) -> bool:
@@ -165,8 +185,8 @@ def contains_by_iteration(container: Any, wanted: Any) -> bool:
 
 def iterator_of(value: Any) -> Any:
     iterator = special(value, "__iter__")()
-    if special(iterator, "__next__") is MISSING:
-        raise TypeError(f"iter() returned non-iterator of type '{type_name(type(iterator))}'")
+    if lookup(type(iterator), "__next__") is MISSING:
+        natively(refusals.wrong_result, iter, type(value), "__iter__", iterator)
     return iterator
 
 

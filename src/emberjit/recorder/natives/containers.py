@@ -34,7 +34,7 @@ PURE.update(
     )
 )
 PURE.update((frozenset, slice.indices, range.__getitem__, range.__len__, range.__contains__))
-PURE.update((range.__bool__, range.index, range.count))
+PURE.update((vars(range)["__bool__"], range.index, range.count))
 
 
 def is_plain_sequence(tracer: Tracer, value: Value) -> bool:
@@ -387,6 +387,13 @@ def local_variables(tracer: Tracer) -> Value:
 @models(globals)
 def global_variables(tracer: Tracer) -> Value:
     return Value(tracer.frames[-1].globals)
+
+
+@models(MappingProxyType)
+def make_proxy(tracer: Tracer, mapping: Value) -> Value:
+    if not issubclass(tracer.type_of(mapping), dict):
+        raise Unmodelled
+    return new_object(MappingProxyType, mapping=mapping)
 
 
 def _through_proxy(name: str) -> None:

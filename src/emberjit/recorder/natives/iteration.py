@@ -6,7 +6,7 @@ import operator
 import types
 from collections import OrderedDict
 
-from emberjit.bytecode.primitives import MISSING
+from emberjit.bytecode.primitives import MISSING, generator_over, is_suspended
 from emberjit.interpreter.frames import EMPTY, Frame, Status
 from emberjit.interpreter.twins import iterators, protocols
 from emberjit.interpreter.twins.iterators import KeyIterator, SequenceIterator
@@ -57,7 +57,9 @@ def _over_keys(tracer: Tracer, mapping: Value, part: str) -> Value:
     entries = entries_of(tracer, mapping)
     entries.is_empty(tracer)
     keys = new_tuple(entries.keys(tracer))
-    return new_object(KeyIterator, mapping=mapping, keys=keys, part=Value(part), position=Value(0))
+    return new_object(
+        KeyIterator, mapping=mapping, listed=keys, part=Value(part), position=Value(0)
+    )
 
 
 def _goes_on(tracer: Tracer, iterator: Value, position: Value, end: Value) -> bool:
@@ -96,7 +98,7 @@ def next_item(tracer: Tracer, iterator: Value) -> Value:
 @models(KeyIterator.advance)
 def next_key(tracer: Tracer, iterator: Value) -> Value:
     position, mapping, keys, part = (
-        fields.get(tracer, iterator, name) for name in ("position", "mapping", "keys", "part")
+        fields.get(tracer, iterator, name) for name in ("position", "mapping", "listed", "part")
     )
     if tracer.is_object(position, None):
         return _ENDED
@@ -118,6 +120,16 @@ def _frame_of(generator: Value) -> Frame[Value]:
         raise Unmodelled
     frame: Frame[Value] = generator.shadow.content
     return frame
+
+
+@models(generator_over)
+def start_expression(tracer: Tracer, function: Value, iterator: Value) -> Value:
+    return inline(tracer, function, [iterator], {}, prepared=True)
+
+
+@models(is_suspended)
+def has_paused(tracer: Tracer, coroutine: Value) -> Value:
+    return Value(_frame_of(coroutine).status is Status.SUSPENDED)
 
 
 @models(next)

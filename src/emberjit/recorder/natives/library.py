@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import enum
+import keyword
 import os
 import re
 import sys
@@ -13,12 +14,14 @@ from collections.abc import Callable
 from typing import Any
 
 from emberjit.interpreter.frames import EMPTY
+from emberjit.interpreter.twins import tools
 from emberjit.recorder.mappings import HASHED_BY_IDENTITY
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.table import PURE, models
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import Value, new_object
 
+PURE.add(keyword.iskeyword)
 HASHED_BY_IDENTITY.add(vars(enum.Enum)["__hash__"])
 PURE.update((os.fspath, sys.intern, sys.getfilesystemencoding, str.maketrans))
 PURE.update(
@@ -113,3 +116,10 @@ def token_for(variable: contextvars.ContextVar[Any], value: Any, used: bool) -> 
     if used:
         variable.reset(token)
     return token
+
+
+@models(tools.getter_arguments)
+def getter_arguments(tracer: Tracer, getter: Value) -> Value:
+    parts = tracer.load(tools.getter_arguments(getter.real), tools.getter_arguments, getter.operand)
+    parts.typed = True
+    return parts

@@ -13,7 +13,6 @@ from typing import Any
 
 from emberjit.bytecode import primitives
 from emberjit.bytecode.primitives import MISSING
-from emberjit.interpreter.frames import EMPTY
 from emberjit.interpreter.machine import Raised
 from emberjit.interpreter.twins import containers, protocols
 from emberjit.recorder import classes, fields
@@ -25,7 +24,7 @@ from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.sequences import Items, all_items, new_tuple
 from emberjit.recorder.table import FAMILIES, models
 from emberjit.recorder.tracer import NativeCall, Tracer
-from emberjit.recorder.values import FALSE, NONE, TRUE, Value, boolean, new_object
+from emberjit.recorder.values import EMPTY, FALSE, NONE, TRUE, Value, boolean, new_object
 
 _OBJECT_CLASS = vars(object)["__class__"]
 _EXCEPTION_NEW = classes.slot_of(BaseException, classes.NEW_SLOT)
@@ -187,7 +186,8 @@ def make_function(tracer: Tracer, code: Value, namespace: Value) -> Value:
     made |= {"__code__": code, "__globals__": namespace, "__closure__": NONE}
     if sys.version_info >= (3, 12):
         made["__type_params__"] = Value(())
-    return new_object(types.FunctionType, **made, __annotations__=new_dict({}))
+    made |= {"__annotate__": NONE} if fields.LAZY_ANNOTATIONS else {"__annotations__": new_dict({})}
+    return new_object(types.FunctionType, **made)
 
 
 @models(primitives.with_attribute)
@@ -241,6 +241,37 @@ def identity(tracer: Tracer, value: Value) -> Value:
     )
 
 
+def _annotation(tracer: Tracer, value: Value) -> Any:
+    """A class, None, or a union, an alias or a tuple of them, as a constant."""
+    if value.cls is tuple:
+        return tuple(_annotation(tracer, item) for item in all_items(tracer, value))
+    if value.unbuilt or not issubclass(value.cls, _ANNOTATIONS):
+        raise Unmodelled
+    return tracer.fix(value)
+
+
+_ANNOTATIONS = (type, types.NoneType, types.EllipsisType, types.UnionType, types.GenericAlias)
+
+
+def _is_annotation_maker(native: Any) -> bool:
+    if type(native) is types.WrapperDescriptorType:
+        return native.__name__ in ("__or__", "__ror__") and native.__objclass__ in _ANNOTATIONS
+    is_bound_to_class = isinstance(getattr(native, "__self__", None), type)
+    return is_bound_to_class and native.__name__ == "__class_getitem__"
+
+
+def _make_annotation(
+    tracer: Tracer, native: Any, args: Sequence[Value], keywords: Mapping[str, Value]
+) -> Value:
+    try:
+        return Value(native(*(_annotation(tracer, arg) for arg in args), **keywords))
+    except TypeError:
+        raise Unmodelled from None
+
+
+FAMILIES.append((_is_annotation_maker, _make_annotation))
+
+
 def _classes_in(tracer: Tracer, wanted: Value) -> Value | None:
     """The tuple that stands for several classes, if this is one or a union."""
     if issubclass(tracer.type_of(wanted), tuple):
@@ -267,7 +298,7 @@ _ABC_METHODS = ("__instancecheck__", "__subclasscheck__")
 def is_instance(tracer: Tracer, value: Value, wanted: Value) -> Value:
     several = _classes_in(tracer, wanted)
     cls = visible_class(tracer, value)
-    undecided = []
+    undecided: list[tuple[Value, Value | None]] = []
     for one in [wanted] if several is None else all_items(tracer, several):
         tracer.type_of(one)
         found = TRUE if one.real is cls and tracer.fix(one) is cls else None

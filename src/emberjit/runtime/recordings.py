@@ -1,0 +1,177 @@
+"""All that is recorded for one jitted function, and what is done when nothing of it fits."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from emberjit.bytecode import program_of
+from emberjit.interpreter.frames import Status
+from emberjit.interpreter.twins import protocols
+from emberjit.ir.nodes import Location
+from emberjit.ir.segments import ExitKind, FrameShape, Place, Snapshot
+from emberjit.recorder.history import Lessons, slot_key
+from emberjit.recorder.reasons import LIMITS, Fallback
+from emberjit.recorder.recording import Abandoned, Recorded, plain_frames, record
+from emberjit.runtime.misses import cause_of_miss
+from emberjit.runtime.sites import Planner, Replay, Site
+
+_everything: weakref.WeakSet[Recordings] = weakref.WeakSet()
+# Held while recording and compiling, when none of the program's own code runs.
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+class FallbackError(RuntimeError):
+    """Under `strict=True`, something would have run as plain Python."""
+
+
+def reset_all() -> None:
+    with _lock:
+        for recordings in _everything:
+            recordings.reset()
+
+
+def _entry_snapshot() -> Snapshot:
+    """Its slots are a callable, `args` and `keywords`."""
+    namespace = vars(protocols)
+    program = program_of(protocols.enter.__code__)
+    place = Place(program, 0, Status.RUNNING, id(namespace), namespace)
+    return Snapshot((FrameShape(place, (0, 1, 2), (), None, None),), (0,), ())
+
+
+class Recordings:
+    def __init__(self, name: str, planner: Planner | None, *, strict: bool) -> None:
+        self.name = name
+        self.planner = planner
+        self.strict = strict
+        self.reset()
+        _everything.add(self)
+
+    def reset(self) -> None:
+        self.entry: Site | None = None
+        self.sites: dict[Snapshot, Site] = {}
+        self.lessons = Lessons(strict=self.strict)
+        self.replays: list[Replay] = []
+        self.fallbacks: dict[tuple[Fallback, Location | None], str] = {}
+        self.calls = self.replayed = self.recordings = 0
+        self.compile_seconds = 0.0
+
+    def first_site(self) -> Site:
+        self.entry = self.site(_entry_snapshot())
+        return self.entry
+
+    def site(self, snapshot: Snapshot) -> Site:
+        return self.sites.setdefault(snapshot, Site(snapshot))
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """The many small objects made here would set off collections of the whole heap."""
+        with _lock:
+            start, collecting = time.perf_counter(), gc.isenabled()
+            gc.disable()
+            try:
+                yield
+            finally:
+                if collecting:
+                    gc.enable()
+                self.compile_seconds += time.perf_counter() - start
+
+    def guards_of(self, replay: Replay, site: Site) -> Any:
+        with self._compiling():
+            try:
+                if replay.check is None:
+                    replay.render_guards()
+            except Exception as fault:
+                self.fall_back(Fallback.FAULT, replay.location, fault)
+                replay.check, site.closed = lambda state: 0, True
+        return replay.check
+
+    def body_of(self, replay: Replay) -> Any:
+        with self._compiling():
+            try:
+                if replay.run is None:
+                    replay.render_body(self.planner)
+            except Exception as fault:
+                self.fall_back(Fallback.FAULT, replay.location, fault)
+                replay.render_body(None)
+        return replay.run
+
+    def record(self, site: Site, state: Sequence[Any]) -> tuple[Replay, Any, Any] | Abandoned:
+        """A new segment, its exit's value and its native call's outcome; or frames to finish."""
+        with self._compiling():
+            cause, failed_check = cause_of_miss(site, state)
+            crowded = len(site.replays) >= LIMITS.segments_per_site
+            if crowded or len(self.sites) >= LIMITS.sites_per_function:
+                abandoned = plain_frames(site.snapshot, state)
+                site.closed = not self.strict
+                return abandoned._replace(
+                    reason=Fallback.SEGMENTS if crowded else Fallback.SITES,
+                    location=abandoned.location or self.replays[0].location,
+                    detail=cause and f"the last time, {cause}",
+                )
+            self.recordings += 1
+            recorded = record(site.snapshot, state, site.history, self.lessons)
+            if isinstance(recorded, Abandoned):
+                self._avoid(site, recorded)
+                return recorded
+            replay = self._link(recorded, cause)
+            site.add(replay, last=failed_check)
+            return replay, recorded.value, recorded.outcome
+
+    def _avoid(self, site: Site, abandoned: Abandoned) -> None:
+        """Spare later calls a recording that would be given up again."""
+        if abandoned.reason is None or self.strict:
+            return
+        if abandoned.reason is Fallback.NO_TENSORS and abandoned.program is not None:
+            self.lessons.abandoned.add(abandoned.program)
+        else:
+            site.closed = True
+
+    def _link(self, recorded: Recorded, cause: str | None) -> Replay:
+        replay = Replay(recorded.segment, recorded.start, cause)
+        exit = recorded.segment.exit
+        if exit.snapshot is not None:
+            snapshot = exit.snapshot
+            if exit.kind is ExitKind.NATIVE_CALL:
+                snapshot = snapshot.after_native_call(len(exit.value[0]), raised=False)
+            replay.following = self.site(snapshot)
+            for slot in recorded.changing:
+                replay.following.history.promote(slot_key(slot))
+        replay.falls_back = recorded.fallback is not None
+        if recorded.fallback is Fallback.DEPTH:
+            self.fall_back(recorded.fallback, exit.location, None)
+        self.replays.append(replay)
+        return replay
+
+    def fall_back(self, reason: Fallback, location: Location | None, detail: object) -> None:
+        """Note a fallback, which under `strict` is an error. `detail` is a text or our fault."""
+        fault = detail if isinstance(detail, Exception) else None
+        text = reason.value
+        if detail is not None:
+            text += f": {detail!r}" if fault else f"; {detail}"
+        is_first_fault = fault and all(known is not Fallback.FAULT for known, _ in self.fallbacks)
+        self.fallbacks.setdefault((reason, location), text)
+        place = f" at {location}" if location else ""
+        if self.strict:
+            raise FallbackError(f"{self.name} cannot be compiled{place}: {text}") from fault
+        if is_first_fault:
+            message = f"{self.name} runs uncompiled{place}, with eager's results, after {text}"
+            # A filter that makes warnings errors must not interrupt the program in mid-call.
+            with contextlib.suppress(RuntimeWarning):
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
