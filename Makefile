@@ -13,10 +13,21 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: test demo lint conformance bench setup
+.PHONY: test test-cpython test-pythons test-all demo lint conformance bench setup
 
 test: setup
 	$(BIN)/python -m pytest $(ARGS)
+
+# CPython's own tests under the jit, on the environment's Python or the version in ARGS.
+test-cpython: setup
+	$(BIN)/python tests/suites/cpython.py $(ARGS)
+
+# The tests that need no torch, on every supported version of Python.
+test-pythons: setup
+	$(BIN)/python tests/suites/pythons.py $(ARGS)
+
+test-all: test
+	$(BIN)/python tests/suites/pythons.py --full
 
 demo: setup
 	$(BIN)/python -m emberjit.demo

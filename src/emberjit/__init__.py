@@ -1,6 +1,20 @@
 """A tracing JIT for PyTorch programs: `jit(f)` behaves exactly like `f`, and is faster."""
 
-from emberjit.report import explain, stats
-from emberjit.runtime.api import disable, jit, reset
+import importlib.util
+from typing import TYPE_CHECKING
+
+# The interpreter and the recorder are also tested on versions of Python that have no torch.
+if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
+    from emberjit.report import explain, stats
+    from emberjit.runtime.api import disable, jit, reset
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in __all__:
+            raise ModuleNotFoundError(
+                f"emberjit.{name} needs torch, which is not installed", name="torch"
+            )
+        raise AttributeError(f"module 'emberjit' has no attribute {name!r}")
+
 
 __all__ = ["disable", "explain", "jit", "reset", "stats"]

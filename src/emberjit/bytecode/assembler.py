@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from types import CodeType
 from typing import Any, TypeAlias
 
-from emberjit.bytecode.program import Fixed, Handler, Instruction
+from emberjit.bytecode.program import RESUMABLE, Fixed, Handler, Instruction
 
 JUMPS = frozenset({"JUMP", "BRANCH", "BRANCH_IS"})
 
@@ -33,6 +33,10 @@ class Assembler:
         self.line = code.co_firstlineno
         self.handler: tuple[Hashable, int | None, bool] | None = None
         self.keywords: tuple[str, ...] = ()
+        # What precedes the making of a generator runs at the call, not at the first `next`.
+        self.in_preamble = bool(code.co_flags & RESUMABLE)
+        self.preamble: Callable[[Any], Any] | None = None
+        self._dropped: set[Hashable] = set()
         self._labels: dict[Hashable, int] = {}
         self._emitted: list[tuple[str, tuple[Any, ...], int, Any]] = []
 
@@ -41,6 +45,14 @@ class Assembler:
 
     def emit(self, name: str, *arguments: Any) -> None:
         self._emitted.append((name, arguments, self.line, self.handler))
+
+    def retract(self, name: str) -> tuple[Any, ...] | None:
+        """Take back the last instruction and give its arguments, if it has this name."""
+        return self._emitted.pop()[1] if self._emitted[-1][0] == name else None
+
+    def drop_handler(self, label: Hashable) -> None:
+        """Exceptions that would go to this label leave the frame instead."""
+        self._dropped.add(label)
 
     def apply(self, function: Callable[..., Any], *operands: int | Fixed, drop: int) -> None:
         self.emit("APPLY", function, operands, drop)
@@ -60,7 +72,9 @@ class Assembler:
                 name,
                 (labels[arguments[0]], *arguments[1:]) if name in JUMPS else arguments,
                 line,
-                handler and Handler(labels[handler[0]], handler[1], handler[2]),
+                None
+                if handler is None or handler[0] in self._dropped
+                else Handler(labels[handler[0]], handler[1], handler[2]),
             )
             for name, arguments, line, handler in self._emitted
         ]

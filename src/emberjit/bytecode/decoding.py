@@ -15,7 +15,7 @@ from typing import Any
 from emberjit.bytecode.assembler import Assembler, Translations
 from emberjit.bytecode.program import Program, UnknownBytecodeError
 
-VERSIONS = frozenset({(3, 11)})
+VERSIONS = frozenset({(3, 11), (3, 12), (3, 13), (3, 14), (3, 15)})
 
 # By identity: code objects from different files can be equal.
 _programs: dict[int, Program] = {}
@@ -61,4 +61,4 @@ def _decode(code: CodeType) -> Program:
             raise UnknownBytecodeError(f"{source.opname} in {code.co_qualname}")
         out.place(source.offset)
         translations[source.opname](out, source)
-    return Program(code, out.finish())
+    return Program(code, out.finish(), out.preamble)

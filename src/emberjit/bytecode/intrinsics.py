@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Callable
-from types import CoroutineType, GeneratorType, ModuleType
+from types import ModuleType
 from typing import Any
 
+from emberjit.bytecode import refusals
 from emberjit.bytecode.primitives import (
     MISSING,
     has_flag,
     is_subtype,
     lookup,
-    reraise,
+    natively,
     special,
     type_name,
 )
@@ -21,15 +21,6 @@ from emberjit.bytecode.primitives import (
 HIDDEN_FRAMES = True
 EXCEPTION_FLAG = 1 << 30
 SIZED_IN_MESSAGES = (list, tuple, dict) if sys.version_info >= (3, 14) else ()
-
-
-class Yielded:
-    """What an asynchronous generator yields, as opposed to what it passes on from an await."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
 
 
 def is_iterable(value: Any) -> bool:
@@ -87,8 +78,7 @@ def _describe(function: Any) -> str:
 
 def merge_keywords(target: dict[Any, Any], value: Any, function: Any) -> None:
     if not hasattr(value, "keys"):
-        kind = type_name(type(value))
-        raise TypeError(f"{_describe(function)} argument after ** must be a mapping, not {kind}")
+        natively(refusals.no_keywords, value, function)
     added: dict[Any, Any] = {}
     added.update(value)
     for key in added:
@@ -100,8 +90,7 @@ def merge_keywords(target: dict[Any, Any], value: Any, function: Any) -> None:
 
 def positional_arguments(value: Any, function: Any) -> tuple[Any, ...]:
     if not is_iterable(value):
-        kind = type_name(type(value))
-        raise TypeError(f"{_describe(function)} argument after * must be an iterable, not {kind}")
+        natively(refusals.no_arguments, value, function)
     return tuple(value)
 
 
@@ -115,13 +104,11 @@ def import_from(module: ModuleType, name: str) -> Any:
     found = getattr(module, name, MISSING)
     if found is not MISSING:
         return found
-    package = getattr(module, "__name__", "<unknown module name>")
+    package = getattr(module, "__name__", None)
     found = sys.modules.get(f"{package}.{name}", MISSING)
-    if found is not MISSING:
-        return found
-    path = getattr(module, "__file__", None)
-    message = f"cannot import name {name!r} from {package!r} ({path or 'unknown location'})"
-    raise ImportError(message, name=package, path=path)
+    if found is MISSING:
+        natively(refusals.no_export, module, name)
+    return found
 
 
 def is_exception_class(value: Any) -> bool:
@@ -162,70 +149,22 @@ def exception_matches(error: BaseException, wanted: Any) -> bool:
     return matches
 
 
+def manager_method(manager: Any, name: str) -> Any:
+    method = special(manager, name)
+    if method is MISSING:
+        natively(refusals.no_manager, manager, name in ("__aenter__", "__aexit__"))
+    return method
+
+
 def manager_methods(manager: Any, asynchronous: bool) -> tuple[Any, Any]:
-    names = ("__aenter__", "__aexit__") if asynchronous else ("__enter__", "__exit__")
-    enter = special(manager, names[0])
-    leave = MISSING if enter is MISSING else special(manager, names[1])
-    if leave is MISSING:
-        protocol = "asynchronous context manager" if asynchronous else "context manager"
-        missed = "" if enter is MISSING else f" (missed {names[1]} method)"
-        kind = type_name(type(manager))
-        raise TypeError(f"'{kind}' object does not support the {protocol} protocol{missed}")
-    return enter, leave
+    if asynchronous:
+        return manager_method(manager, "__aenter__"), manager_method(manager, "__aexit__")
+    return manager_method(manager, "__enter__"), manager_method(manager, "__exit__")
 
 
 def exit_with(leave: Callable[..., Any], error: BaseException) -> Any:
     return leave(type(error), error, error.__traceback__)
 
 
-def delegate_of(value: Any) -> Any:
-    return value if type(value) is CoroutineType else iter(value)
-
-
-def _is_coroutine(value: Any) -> bool:
-    if type(value) is GeneratorType:
-        return bool(value.gi_code.co_flags & inspect.CO_ITERABLE_COROUTINE)
-    return type(value) is CoroutineType
-
-
-def awaitable_of(value: Any) -> Any:
-    if _is_coroutine(value):
-        return value
-    method = special(value, "__await__")
-    if method is MISSING:
-        raise TypeError(f"object {type_name(type(value))} can't be used in 'await' expression")
-    iterator = method()
-    if _is_coroutine(iterator):
-        raise TypeError("__await__() returned a coroutine")
-    if lookup(type(iterator), "__next__") is MISSING:
-        raise TypeError(f"__await__() returned non-iterator of type '{type_name(type(iterator))}'")
-    return iterator
-
-
-def next_awaitable(iterator: Any) -> Any:
-    return awaitable_of(anext(iterator))
-
-
-def send_to(receiver: Any, value: Any) -> tuple[bool, Any]:
-    """Whether the receiver has finished, and its result or what it yields."""
-    try:
-        if value is None and type(receiver) is not CoroutineType:
-            return False, next(receiver)
-        return False, receiver.send(value)
-    except StopIteration as stop:
-        return True, stop.value
-
-
-def throw_to(receiver: Any, error: BaseException) -> tuple[bool, Any]:
-    if is_subtype(type(error), GeneratorExit):
-        close = getattr(receiver, "close", None)
-        if close is not None:
-            close()
-        reraise(error)
-    throw = getattr(receiver, "throw", None)
-    if throw is None:
-        reraise(error)
-    try:
-        return False, throw(error)
-    except StopIteration as stop:
-        return True, stop.value
+def interleaved(template: Any, strings: tuple[str, ...], interpolations: tuple[Any, ...]) -> Any:
+    return template(*[part for pair in zip(strings, interpolations) for part in pair], strings[-1])

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from emberjit.bytecode import refusals
 from emberjit.bytecode.intrinsics import exception_matches
-from emberjit.bytecode.primitives import MISSING, has_flag, is_subtype, type_name
+from emberjit.bytecode.primitives import MISSING, has_flag, is_subtype, natively, type_name
 
 HIDDEN_FRAMES = True
 SEQUENCE_FLAG, MAPPING_FLAG, MATCHES_ITSELF_FLAG = 1 << 5, 1 << 6, 1 << 22
@@ -34,7 +35,7 @@ def match_class(
     subject: Any, cls: Any, positional: int, keywords: tuple[str, ...]
 ) -> tuple[Any, ...] | None:
     if not is_subtype(type(cls), type):
-        raise TypeError("called match pattern must be a type")
+        natively(refusals.no_class, cls)
     if not isinstance(subject, cls):
         return None
     itself: tuple[Any, ...] = ()

@@ -6,6 +6,7 @@ does not run on real values gives each a meaning of its own.
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any, NoReturn
@@ -21,6 +22,8 @@ class _Missing:
 
 
 MISSING: Any = _Missing()
+# The class of what `lazy import` binds a name to until the name is first used, where there is one.
+LAZY_IMPORT: type | None = getattr(types, "LazyImportType", None)
 
 _mro = type.__dict__["__mro__"].__get__
 _namespace = type.__dict__["__dict__"].__get__
@@ -72,6 +75,38 @@ def reraise(error: BaseException) -> NoReturn:
     finally:
         error.__context__ = context
         del error, context
+
+
+class _Unraisable:
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    def __del__(self) -> None:
+        raise self.error
+
+
+def report_unraisable(error: BaseException) -> None:
+    """Pass an exception that has nowhere to go to `sys.unraisablehook`."""
+    _Unraisable(error)
+
+
+def is_suspended(coroutine: Any) -> bool:
+    return bool(coroutine.cr_suspended)
+
+
+class _Iterable:
+    def __init__(self, iterator: Any) -> None:
+        self.iterator = iterator
+
+    def __iter__(self) -> Any:
+        return self.iterator
+
+    __aiter__ = __iter__
+
+
+def generator_over(expression: Callable[[Any], Any], iterator: Any) -> Any:
+    """Call a generator expression's function, whose preamble has already given `iterator`."""
+    return expression(_Iterable(iterator))
 
 
 def is_interpreted() -> bool:

@@ -25,6 +25,7 @@ between any two of them. The rest of Python is `APPLY` of built-ins and of `intr
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 
 
 class UnknownBytecodeError(Exception):
-    """A code object has an instruction that no function of this CPython version should have."""
+    """A code object has an instruction that is not decoded, so it can only be called natively."""
 
 
 class Fixed(NamedTuple):
@@ -57,13 +58,23 @@ class Instruction(NamedTuple):
 
 
 class Program:
-    """A decoded function body. It does not keep its code object alive."""
+    """A decoded function body. It does not keep its code object alive.
 
-    def __init__(self, code: CodeType, instructions: list[Instruction]) -> None:
+    `preamble` is what the call itself applies to a generator expression's only argument.
+    """
+
+    def __init__(
+        self,
+        code: CodeType,
+        instructions: list[Instruction],
+        preamble: Callable[[Any], Any] | None = None,
+    ) -> None:
         self.instructions = instructions
+        self.preamble = preamble
         self.name = code.co_name
         self.qualname = code.co_qualname
         self.file = code.co_filename
+        self.first_line = code.co_firstlineno
         self.flags = code.co_flags
         self.resumable = bool(code.co_flags & RESUMABLE)
         self.positional = code.co_argcount

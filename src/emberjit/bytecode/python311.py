@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable
 from dis import Instruction as Source
 from typing import Any
 
-from emberjit.bytecode import intrinsics, patterns, primitives
+from emberjit.bytecode import awaiting, intrinsics, patterns, primitives
 from emberjit.bytecode.assembler import Assembler, Translation, Translations
 from emberjit.bytecode.primitives import MISSING
 from emberjit.bytecode.program import Fixed
@@ -41,6 +42,14 @@ COMPARISONS = {
     ">=": operator.ge,
 }
 CONVERSIONS = (None, str, repr, ascii)
+# By flag, in the order in which they lie on the stack.
+FUNCTION_ATTRIBUTES = {
+    8: "__closure__",
+    16: "__annotate__",
+    4: "__annotations__",
+    2: "__kwdefaults__",
+    1: "__defaults__",
+}
 
 
 def argument(source: Source) -> int:
@@ -54,6 +63,14 @@ def same(name: str) -> Translation:
 
 def indexed(name: str) -> Translation:
     return lambda out, source: out.emit(name, source.arg)
+
+
+def popping(count: int) -> Translation:
+    def translate(out: Assembler, source: Source) -> None:
+        for _ in range(count):
+            out.emit("POP")
+
+    return translate
 
 
 def consuming(function: Callable[..., Any], count: int | None = None) -> Translation:
@@ -106,11 +123,9 @@ TRANSLATIONS |= {
     "UNARY_NOT": consuming(operator.not_, 1),
     "BINARY_SUBSCR": consuming(operator.getitem, 2),
     "GET_ITER": consuming(iter, 1),
-    "GET_YIELD_FROM_ITER": consuming(intrinsics.delegate_of, 1),
-    "GET_AWAITABLE": consuming(intrinsics.awaitable_of, 1),
-    "GET_AITER": consuming(aiter, 1),
-    "GET_ANEXT": peeking(intrinsics.next_awaitable, 1),
-    "ASYNC_GEN_WRAP": consuming(intrinsics.Yielded, 1),
+    "GET_AITER": consuming(awaiting.async_iterator_of, 1),
+    "GET_ANEXT": peeking(awaiting.next_awaitable, 1),
+    "ASYNC_GEN_WRAP": consuming(awaiting.Yielded, 1),
     "LIST_TO_TUPLE": consuming(tuple, 1),
     "BUILD_TUPLE": consuming(primitives.build_tuple),
     "BUILD_LIST": consuming(primitives.build_list),
@@ -151,6 +166,7 @@ def load_constant(out: Assembler, source: Source) -> None:
 @translates("RETURN_GENERATOR")
 def start_generator(out: Assembler, source: Source) -> None:
     """The call makes the generator. This is the value that its first `send` would push."""
+    out.in_preamble = False
     out.emit("CONSTANT", None)
 
 
@@ -320,7 +336,11 @@ def call(out: Assembler, source: Source) -> None:
 
 @translates("CALL_FUNCTION_EX")
 def call_unpacked(out: Assembler, source: Source) -> None:
-    if not argument(source) & 1:
+    call_with_tuple(out, has_keywords=bool(argument(source) & 1))
+
+
+def call_with_tuple(out: Assembler, *, has_keywords: bool) -> None:
+    if not has_keywords:
         out.consume(primitives.build_dict, 0)
     out.emit("SWAP", 2)
     out.emit("CALLEE", 3)
@@ -333,8 +353,7 @@ def call_unpacked(out: Assembler, source: Source) -> None:
 def make_function(out: Assembler, source: Source) -> None:
     out.emit("GLOBALS")
     out.consume(primitives.make_function, 2)
-    names = {8: "__closure__", 4: "__annotations__", 2: "__kwdefaults__", 1: "__defaults__"}
-    for flag, name in names.items():
+    for flag, name in FUNCTION_ATTRIBUTES.items():
         if argument(source) & flag:
             out.apply(primitives.with_attribute, 1, Fixed(name), 2, drop=2)
 
@@ -400,7 +419,18 @@ def match_class(out: Assembler, source: Source) -> None:
     out.apply(patterns.match_class, 3, 2, Fixed(source.arg), 1, drop=3)
 
 
-def delegate(out: Assembler, source: Source) -> None:
+@translates("GET_AWAITABLE")
+def get_awaitable(out: Assembler, source: Source) -> None:
+    out.apply(awaiting.awaitable_of, 1, Fixed(source.arg), drop=1)
+
+
+@translates("GET_YIELD_FROM_ITER")
+def get_delegate(out: Assembler, source: Source) -> None:
+    can_await = out.code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ITERABLE_COROUTINE)
+    out.apply(awaiting.delegate_of, 1, Fixed(bool(can_await)), drop=1)
+
+
+def delegate(out: Assembler, source: Source, receiver: int) -> None:
     """The whole loop of `yield from` and `await`: leaves the receiver and its result.
 
     What is thrown in at the yield goes to the receiver, so generators need no case for it.
@@ -410,7 +440,7 @@ def delegate(out: Assembler, source: Source) -> None:
     )
     outer = out.handler
     out.place(send)
-    out.apply(intrinsics.send_to, 2, 1, drop=1)
+    out.apply(awaiting.send_to, receiver, 1, drop=1)
     out.place(sent)
     out.emit("SPREAD", 2)
     out.emit("BRANCH", done, True)
@@ -419,14 +449,14 @@ def delegate(out: Assembler, source: Source) -> None:
     out.handler = outer
     out.emit("JUMP", send)
     out.place(thrown)
-    out.apply(intrinsics.throw_to, 2, 1, drop=1)
+    out.apply(awaiting.throw_to, receiver, 1, drop=1)
     out.emit("JUMP", sent)
     out.place(done)
 
 
 @translates("SEND")
 def send(out: Assembler, source: Source) -> None:
-    delegate(out, source)
+    delegate(out, source, receiver=2)
     out.emit("SWAP", 2)
     out.emit("POP")
     out.emit("JUMP", source.argval)

@@ -110,7 +110,12 @@ def load_global(machine: Machine, frame: Frame, name: str) -> None:
     value = machine.load_global(frame, name)
     if value is EMPTY:
         raise machine.failure(NameError, f"name '{name}' is not defined", name=name)
-    frame.stack.append(value)
+    if machine.is_lazy_import(value):
+        # CPython imports the module and rebinds the name when it looks the name up itself.
+        operands = [machine.constant(name), machine.constant(frame.globals)]
+        _call(machine, frame, 0, machine.apply, eval, operands)
+    else:
+        frame.stack.append(value)
 
 
 @instruction("POP")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import abc
 import inspect
 from collections.abc import Mapping, Sequence
+from types import CellType
 from typing import Any, Generic
 
 from emberjit.bytecode import Program
@@ -47,7 +48,10 @@ class Machine(abc.ABC, Generic[V]):
     def is_object(self, value: V, constant: object) -> bool: ...
 
     @abc.abstractmethod
-    def is_exception(self, value: V, cls: type[BaseException]) -> bool: ...
+    def is_instance(self, value: V, cls: type) -> bool: ...
+
+    @abc.abstractmethod
+    def is_lazy_import(self, value: V) -> bool: ...
 
     @abc.abstractmethod
     def items(self, value: V) -> Sequence[V]:
@@ -97,12 +101,14 @@ class Machine(abc.ABC, Generic[V]):
 
     def variables(self, frame: Frame[V]) -> dict[str, V]:
         """What `locals()` shows."""
-        program, found = frame.program, {}
+        program = frame.program
+        found: dict[str, V] = {}
         for name, value in zip(program.variables, frame.variables):
-            if value is not EMPTY and name in program.cells:
+            # An inlined comprehension's variable may have the name, and the place, of a cell.
+            if value is not EMPTY and name in program.cells and self.is_instance(value, CellType):
                 value = self.read_cell(value)
             if value is not EMPTY:
-                found[name] = value
+                found.setdefault(name, value)
         return found
 
     def super_arguments(self, frame: Frame[V]) -> list[V]:
@@ -201,7 +207,7 @@ class Machine(abc.ABC, Generic[V]):
         if program.flags & inspect.CO_ASYNC_GENERATOR:
             stops.append(StopAsyncIteration)
         for stop in stops:
-            if self.is_exception(error, stop):
+            if self.is_instance(error, stop):
                 message = self.constant(f"{kind_of(program)} raised {stop.__name__}")
                 fields = {"__cause__": error, "__context__": error}
                 return self.new_exception(RuntimeError, message, **fields)

@@ -14,7 +14,7 @@ from types import CellType, FunctionType
 from typing import Any
 
 from emberjit.bytecode import Program
-from emberjit.bytecode.primitives import reraise
+from emberjit.bytecode.primitives import LAZY_IMPORT, reraise
 from emberjit.interpreter import stubs
 from emberjit.interpreter.frames import EMPTY, Frame, Status, is_hidden
 from emberjit.interpreter.instructions import INSTRUCTIONS
@@ -96,7 +96,10 @@ class PlainMachine(Machine[Any]):
     def is_object(self, value: Any, constant: object) -> bool:
         return value is constant
 
-    def is_exception(self, value: Any, cls: type[BaseException]) -> bool:
+    def is_lazy_import(self, value: Any) -> bool:
+        return type(value) is LAZY_IMPORT
+
+    def is_instance(self, value: Any, cls: type) -> bool:
         return issubclass(type(value), cls)
 
     def items(self, value: Any) -> Sequence[Any]:

@@ -6,42 +6,56 @@ line, name and globals of the frame that it stands for, and stubs call each othe
 """
 
 from __future__ import annotations
+import __future__
 
 import ctypes
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import CodeType, FunctionType, TracebackType
 from typing import Any
 
+from emberjit.bytecode import Program
 from emberjit.interpreter.frames import Frame
 
 Stub = FunctionType
 
 _CALL = (lambda call: call()).__code__
+_IDLE = (lambda: (yield)).__code__
 # With no variable of its own, this one can show any mapping as its locals.
 _CALL_CONSTANT = compile("[...].pop()()", "", "eval")
+# `exec` and `compile` inherit these from the frame that calls them.
+_FUTURES = __future__.annotations.compiler_flag | __future__.barry_as_FLUFL.compiler_flag
 _set_handled = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
     ("PyErr_SetHandledException", ctypes.pythonapi)
 )
 
 
-def _placed(template: CodeType, file: str, line: int, name: str, qualname: str) -> CodeType:
-    """The template on one line, with no columns for a traceback to underline."""
-    no_columns_on_the_same_line = bytes([0x80 | 13 << 3, 0])
+def _lines(offset: int, length: int) -> bytes:
+    """A table that puts all instructions `offset` lines below the first, with no columns."""
+    no_columns = bytes([0x80 | 13 << 3])
+    number, digits = abs(offset) << 1 | (offset < 0), []
+    while number >= 64:
+        number, digit = divmod(number, 64)
+        digits.append(64 | digit)
+    return no_columns + bytes([*digits, number]) + (no_columns + b"\0") * (length - 1)
+
+
+def _placed(template: CodeType, program: Program, line: int) -> CodeType:
     return template.replace(
-        co_filename=file,
-        co_firstlineno=line,
-        co_name=name,
-        co_qualname=qualname,
-        co_linetable=no_columns_on_the_same_line * (len(template.co_code) // 2),
+        co_flags=template.co_flags & ~_FUTURES | program.flags & _FUTURES,
+        co_filename=program.file,
+        co_firstlineno=program.first_line,
+        co_name=program.name,
+        co_qualname=program.qualname,
+        co_linetable=_lines(line - program.first_line, len(template.co_code) // 2),
     )
 
 
 def stub_for(frame: Frame[Any]) -> Stub:
-    program = frame.program
-    code = _placed(_CALL, program.file, frame.current.line, program.name, program.qualname)
-    return FunctionType(code, frame.globals)
+    place = frame.program, frame.current.line
+    stub = FunctionType(_placed(_CALL, *place), frame.globals)
+    vars(stub)["place"] = place
+    return stub
 
 
 def through(
@@ -56,10 +70,7 @@ def through(
             call = partial(stub, call)
     else:
         for stub, shown in zip(stubs, variables):
-            at = stub.__code__
-            code = _placed(
-                _CALL_CONSTANT, at.co_filename, at.co_firstlineno, at.co_name, at.co_qualname
-            )
+            code = _placed(_CALL_CONSTANT, *vars(stub)["place"])
             constants = tuple(call if c is ... else c for c in code.co_consts)
             call = partial(eval, code.replace(co_consts=constants), stub.__globals__, shown)
     return call if handled is None else partial(_while_handling, handled, call)
@@ -76,16 +87,24 @@ def _while_handling(error: BaseException, call: Callable[[], Any]) -> Any:
 
 def below_stubs(error: BaseException, count: int) -> BaseException:
     """Drop our own frames and `count` stubs from a traceback: unwinding adds them one by one."""
-    entry = error.__traceback__
-    while entry is not None and entry.tb_frame.f_globals.get("__name__", "").startswith(
-        "emberjit."
-    ):
-        entry = entry.tb_next
+    entry = _below_ours(error.__traceback__)
     for _ in range(count):
         entry = entry and entry.tb_next
-    return BaseException.with_traceback(error, entry)
+    return BaseException.with_traceback(error, _below_ours(entry))
+
+
+def _below_ours(entry: TracebackType | None) -> TracebackType | None:
+    while entry is not None and _is_ours(entry.tb_frame.f_globals.get("__name__")):
+        entry = entry.tb_next
+    return entry
+
+
+def _is_ours(module: object) -> bool:
+    return type(module) is str and module.startswith("emberjit.")
 
 
 def traceback_entry(stub: Stub, following: TracebackType | None) -> TracebackType:
-    frame = stub(sys._getframe)
-    return TracebackType(following, frame, 0, stub.__code__.co_firstlineno)
+    """The frame is a generator's. One that was called would keep ours alive, as its `f_back`."""
+    program, line = vars(stub)["place"]
+    frame = FunctionType(_placed(_IDLE, program, line), stub.__globals__)().gi_frame
+    return TracebackType(following, frame, 0, line)
