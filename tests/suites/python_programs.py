@@ -92,7 +92,11 @@ FIELDS = st.sampled_from(["p", "q", "shared", "twice"])
 
 
 def form(template, *parts):
-    return st.tuples(*parts).map(lambda values: template.format(*values))
+    @st.composite
+    def filled(draw):
+        return template.format(*map(draw, parts))
+
+    return filled()
 
 
 def keys(number):

@@ -8,7 +8,8 @@ import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from emberjit.bytecode.primitives import LAZY_IMPORT, MISSING
+from emberjit.bytecode import program_of
+from emberjit.bytecode.primitives import LAZY_IMPORT, MISSING, reraise
 from emberjit.interpreter import plain, stubs
 from emberjit.interpreter.frames import Frame, Status
 from emberjit.interpreter.instructions import INSTRUCTIONS
@@ -18,10 +19,10 @@ from emberjit.recorder import fields
 from emberjit.recorder.calls import call_native, dispatch
 from emberjit.recorder.classes import is_subtype
 from emberjit.recorder.history import History, Lessons
-from emberjit.recorder.mappings import entries_of
+from emberjit.recorder.mappings import entries_of, new_dict
 from emberjit.recorder.natives.objects import exception_fields, keywords_in
 from emberjit.recorder.reasons import LIMITS, Cut, CutBefore, Fallback, Unmodelled
-from emberjit.recorder.sequences import all_items
+from emberjit.recorder.sequences import all_items, new_tuple
 from emberjit.recorder.table import MODELS
 from emberjit.recorder.tracer import NativeCall, Tracer
 from emberjit.recorder.values import EMPTY, NONE, Value, new_object
@@ -63,6 +64,16 @@ class Recorder(Tracer):
                 raise
             self.unwind(error, again=again)
             del error
+            if dropped and not frames:
+                self.postpone_ending()
+
+    def postpone_ending(self) -> None:
+        """Give a call that has ended a frame that returns its result, or raises its exception."""
+        raised = self.error is not EMPTY
+        function, last = (reraise, self.error) if raised else (protocols.itself, self.result)
+        arguments = [Value(function), new_tuple([last]), new_dict({})]
+        self.frames.append(Frame(program_of(protocols.enter.__code__), vars(protocols), arguments))
+        self.error = self.result = EMPTY
 
     def _close_dropped(self) -> None:
         frame = self.dropped.pop(0)

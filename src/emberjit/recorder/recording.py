@@ -12,8 +12,7 @@ import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from emberjit.bytecode import Program, program_of
-from emberjit.bytecode.primitives import reraise
+from emberjit.bytecode import Program
 from emberjit.interpreter import plain, stubs
 from emberjit.interpreter.frames import EMPTY, Frame
 from emberjit.interpreter.twins import protocols
@@ -28,7 +27,6 @@ from emberjit.recorder.history import History, Lessons
 from emberjit.recorder.mappings import new_dict
 from emberjit.recorder.reasons import Fallback, GiveUp
 from emberjit.recorder.recorder import Recorder
-from emberjit.recorder.sequences import new_tuple
 from emberjit.recorder.trace import prune, use
 from emberjit.recorder.tracer import NativeCall
 from emberjit.recorder.values import NONE, Value
@@ -103,7 +101,7 @@ def _abandon(recorder: Recorder, reason: Fallback | None) -> Abandoned:
     call = recorder.native_call
     bound = None if call is None or call.outcome else _bind(builder, call)
     if not recorder.frames:
-        recorder.frames.append(_last_frame(recorder))
+        recorder.postpone_ending()
     frames, bound = _evaluate(builder, (list(map(builder.frame, recorder.frames)), bound))
     error = None
     if call is not None:
@@ -112,14 +110,6 @@ def _abandon(recorder: Recorder, reason: Fallback | None) -> Abandoned:
             frames[-1].stack.append(result)
     shown = [frame.program for frame in recorder.frames if not frame.hidden]
     return Abandoned(frames, reason, recorder.location(), shown[-1] if shown else None, error)
-
-
-def _last_frame(recorder: Recorder) -> Frame[Value]:
-    """For a call that has ended: a frame that only returns its result, or raises its exception."""
-    raised = recorder.error is not EMPTY
-    function, last = (reraise, recorder.error) if raised else (protocols.itself, recorder.result)
-    arguments = [Value(function), new_tuple([last]), new_dict({})]
-    return Frame(program_of(protocols.enter.__code__), vars(protocols), arguments)
 
 
 def _outcome_of(call: Any) -> tuple[Any, BaseException | None]:
