@@ -359,6 +359,7 @@ def _set_on_class(tracer: Tracer, owner: Value, name: str, value: Value) -> Valu
         raise Unmodelled
     entries.put(tracer, Value(name), value)
     tracer.class_attributes.clear()
+    tracer.shadow(namespace).written = True
     if value is EMPTY:
         tracer.effects.append((type.__delattr__, (owner, Value(name))))
     else:

@@ -24,6 +24,8 @@ class Limits:
     compared_keys: int = 16
     # A tensor with more elements is not copied so that a write to it can be undone.
     undone_elements: int = 16_384
+    # After this many failed checks at a site, NumPy itself looks for floating-point errors there.
+    failed_checks: int = 6
 
 
 LIMITS = Limits()
@@ -36,6 +38,7 @@ class Cut(enum.Enum):
     LOOP = "the number of trips of this loop changes"
     LENGTH = "the segment has grown long"
     CHECK = "a step that can fail follows a write that cannot be undone"
+    FINALIZER = "the program lets go of an object that has a finalizer"
     OVERLAP = "a tensor shares memory with one that was just written"
 
 

@@ -45,6 +45,9 @@ class Recorder(Tracer):
         while frames and self.native_call is None and self.cut is None:
             frame = frames[-1]
             position = frame.position
+            if self.released:
+                self.cut = Cut.FINALIZER
+                return
             try:
                 if dropped:
                     self._close_dropped()

@@ -6,9 +6,11 @@ and the objects that hold them, stay unbuilt and become part of the snapshot.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from emberjit.bytecode.primitives import MISSING, lookup
 from emberjit.interpreter.frames import Frame
 from emberjit.interpreter.twins import StandIn
 from emberjit.ir.nodes import Operand, Slot
@@ -138,7 +140,10 @@ def restore(tracer: Tracer, snapshot: Snapshot, state: Sequence[Any]) -> Value:
             return objects[~reference]
         real, slot = state[reference], Slot(reference, name or "a temporary")
         slot.hint = real if type(real) in ATOMS else None
-        return Value(real, slot, loaded=True)
+        loaded = Value(real, slot, loaded=True)
+        if lookup(loaded.cls, "__del__") is not MISSING:
+            weakref.finalize(loaded, tracer.released.append, None).atexit = False
+        return loaded
 
     for frame, shape in zip(frames, snapshot.frames):
         frame.variables = list(map(value, shape.variables, frame.program.variables))

@@ -42,6 +42,8 @@ OPAQUE = {
     *("importlib", "_frozen_importlib", "_frozen_importlib_external", "linecache", "traceback"),
     *("json", "pickle", "pathlib", "shutil", "tempfile", "pprint", "random", "re", "pdb", "bdb"),
     *("logging:Logger._log", "logging:getLogger", "copy:deepcopy", "tqdm"),
+    # What these hold depends on when objects die, which only a cut settles.
+    *("weakref", "_weakrefset"),
     *("warnings", "_py_warnings", "numpy", "triton", "unittest.mock"),
 }
 # Functions of those modules that are inlined all the same.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -29,12 +30,21 @@ class NativeCall(NamedTuple):
     outcome: tuple[Any, BaseException | None] | None = None
 
 
+def location_in(frames: list[Frame[Value]]) -> Location | None:
+    for frame in reversed(frames):
+        if not frame.hidden:
+            return Location(frame.program.file, frame.current.line, frame.program.name)
+    return None
+
+
 class Tracer(Machine[Value]):
+    """It is part of no cycle, so that the objects it holds die as soon as the recording ends."""
+
     def __init__(self, history: History, lessons: Lessons) -> None:
         super().__init__([])
         self.history = history
         self.lessons = lessons
-        self.trace = Trace(self.location)
+        self.trace = Trace(functools.partial(location_in, self.frames))
         self.effects: list[tuple[Callable[..., Any], Sequence[Value]]] = []
         self.shadows: dict[int, Shadow] = {}
         self.class_attributes: dict[tuple[int, str], Value] = {}
@@ -45,6 +55,8 @@ class Tracer(Machine[Value]):
         self.fallback: Fallback | None = None
         # Generators that the program has let go of in the middle of a `try`.
         self.dropped: list[Frame[Value]] = []
+        # Not empty once the frames have let go of an object that has a finalizer.
+        self.released: list[None] = []
         # What the tensor side keeps, once a tensor has been seen.
         self.tensors: Any = None
         # How many instructions have run, and how many had at the last tensor operation.
@@ -55,10 +67,7 @@ class Tracer(Machine[Value]):
         return Value(value)
 
     def location(self) -> Location | None:
-        for frame in reversed(self.frames):
-            if not frame.hidden:
-                return Location(frame.program.file, frame.current.line, frame.program.name)
-        return None
+        return location_in(self.frames)
 
     def load(
         self, real: Any, function: Callable[..., Any], *args: Operand, required: bool = False

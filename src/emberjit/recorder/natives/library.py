@@ -9,17 +9,17 @@ import os
 import re
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from emberjit.interpreter.frames import EMPTY
 from emberjit.interpreter.twins import tools
+from emberjit.interpreter.twins.tokens import OwnToken
 from emberjit.recorder.mappings import HASHED_BY_IDENTITY
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.table import PURE, models
 from emberjit.recorder.tracer import Tracer
-from emberjit.recorder.values import Value, new_object
+from emberjit.recorder.values import FALSE, NONE, TRUE, Value, new_object
 
 PURE.add(keyword.iskeyword)
 HASHED_BY_IDENTITY.add(vars(enum.Enum)["__hash__"])
@@ -46,13 +46,6 @@ def _reader(function: Callable[[], Any]) -> Callable[[Tracer], Value]:
 
 
 reads_state(threading.get_ident, os.getpid, sys.getrecursionlimit)
-
-
-@models(weakref.ref.__call__)
-def dereference(tracer: Tracer, reference: Value) -> Value:
-    return tracer.load(
-        weakref.ref.__call__(reference.real), weakref.ref.__call__, reference.operand
-    )
 
 
 def _variable_value(tracer: Tracer, variable: Value) -> Value:
@@ -88,9 +81,9 @@ def set_variable(tracer: Tracer, variable: Value, value: Value) -> Value:
     before = _variable_value(tracer, variable)
     tracer.shadow(variable).fields["value"] = value
     tracer.shadow(variable).written = True
-    token = new_object(contextvars.Token, variable=variable, value=value, before=before)
+    token = new_object(contextvars.Token, variable=variable, value=value)
     tracer.effects.append((made, (token,)))
-    return token
+    return new_object(OwnToken, token=token, variable=variable, before=before, spent=FALSE)
 
 
 def made(token: object) -> None:
@@ -98,17 +91,21 @@ def made(token: object) -> None:
 
 
 @models(contextvars.ContextVar.reset)
-def reset_variable(tracer: Tracer, variable: Value, token: Value) -> Value:
-    pending = [i for i, (function, _) in enumerate(tracer.effects) if function is made]
-    if not pending or tracer.effects[pending[-1]][1][0] is not token:
+def reset_variable(tracer: Tracer, variable: Value, own: Value) -> Value:
+    if own.cls is not OwnToken or not own.unbuilt:
         raise Unmodelled
-    parts = tracer.shadow(token).fields
-    if not tracer.identical(parts["variable"], variable):
+    parts, reset = tracer.shadow(own).fields, contextvars.ContextVar.reset
+    if tracer.truth(parts["spent"]) or not tracer.identical(parts["variable"], variable):
         raise Unmodelled
-    del tracer.effects[pending[-1]]
-    tracer.shadow(variable).fields["value"] = parts["before"]
-    parts["used"] = Value(True)
-    return Value(None)
+    token, effects, shadow = parts["token"], tracer.effects, tracer.shadow(variable)
+    changes = [i for i, (function, _) in enumerate(effects) if function in (made, reset)]
+    if changes and effects[changes[-1]][1][0] is token:
+        del effects[changes[-1]]
+        tracer.shadow(token).fields["used"] = TRUE
+    else:
+        tracer.effect(shadow, reset, token)
+    shadow.fields["value"], parts["spent"] = parts["before"], TRUE
+    return NONE
 
 
 def token_for(variable: contextvars.ContextVar[Any], value: Any, used: bool) -> Any:
