@@ -1,5 +1,13 @@
 """Models of Python's own natives. Importing a module fills the tables."""
 
-from emberjit.recorder.natives import containers, iteration, library, numbers, objects, operators
+from emberjit.recorder.natives import (
+    caches,
+    containers,
+    iteration,
+    library,
+    numbers,
+    objects,
+    operators,
+)
 
-__all__ = ["containers", "iteration", "library", "numbers", "objects", "operators"]
+__all__ = ["caches", "containers", "iteration", "library", "numbers", "objects", "operators"]

@@ -69,10 +69,15 @@ def get_variable(tracer: Tracer, variable: Value, default: Value = EMPTY) -> Val
     if default is not EMPTY:
         return default
     try:
-        real = variable.real.get()
+        real = default_of(variable.real)
     except LookupError:
         raise Unmodelled from None
-    return tracer.load(real, contextvars.ContextVar.get, variable.operand, required=True)
+    return tracer.load(real, default_of, variable.operand, required=True)
+
+
+def default_of(variable: contextvars.ContextVar[Any]) -> Any:
+    """Asked in an empty context, since the variable may have been set on entry."""
+    return contextvars.Context().run(variable.get)
 
 
 @models(contextvars.ContextVar.set)
