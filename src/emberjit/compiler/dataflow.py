@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from emberjit.compiler.checks import calls_to_check
 from emberjit.compiler.selection import only_makes_views, operands_of, ordered, tensors_of
 from emberjit.compiler.tasks import Buffer, Place
 from emberjit.compiler.windows import Window, window
@@ -129,7 +130,7 @@ class Dataflow:
             history = self.history(tensor.memory)
             history.append(Version(history[-1].buffer, position, stored=True))
 
-    def lower(self, call: Call, found: list[Term]) -> None:
+    def lower(self, call: Call, found: list[Term], is_checked: bool) -> None:
         values: dict[Term, Value] = {}
         for term in found:
             self._add(term, call, values)
@@ -137,17 +138,22 @@ class Dataflow:
                 for part in ordered([failure]):
                     self._add(part, call, values)
                 self.events.append(Check(values[failure], len(self.events)))
+        if is_checked:
+            for part in ordered([call.lowering.failure]):
+                self._add(part, call, values)
+            self.events.append(Check(values[call.lowering.failure], len(self.events)))
         assigned = [
             (tensor, self._laid_out(values[term], tensor))
             for tensor, term in call.lowering.assignments
         ]
         arguments = tensors_of(call)
         for tensor, value in assigned:
-            if tensor in call.results and tensor not in arguments:
+            if tensor.memory.root in call.results and tensor.memory.root not in arguments:
                 self.makers[tensor.memory] = call
             self._write(tensor, value)
         for tensor in call.writes:
-            self.events.append(Written(tensor, len(self.events)))
+            if not tensor.array:
+                self.events.append(Written(tensor, len(self.events)))
 
     def _add(self, term: Term, call: Call, values: dict[Term, Value]) -> None:
         if term not in values:
@@ -181,10 +187,10 @@ class Dataflow:
 def trace(
     graph: list[Step | Call], outputs: set[Node], lowered: dict[Call, list[Term]]
 ) -> Dataflow:
-    flow = Dataflow()
+    flow, checked = Dataflow(), calls_to_check(graph, lowered)
     for step in graph:
         if isinstance(step, Call) and step in lowered:
-            flow.lower(step, lowered[step])
+            flow.lower(step, lowered[step], step in checked)
         else:
             flow.keep(step)
     flow.held.update(node.memory for node in outputs if isinstance(node, Tensor))

@@ -88,10 +88,11 @@ def select(graph: list[Step | Call], backend: Backend) -> dict[Call, list[Term]]
 def _terms_if_able(call: Call, backend: Backend) -> list[Term] | None:
     if call.lowering is None or call.random or not call.lowering.assignments:
         return None
-    assigned = [tensor for tensor, _ in call.lowering.assignments]
+    # A new result may be filled through a view that covers it, as a copying `reshape` is.
+    assigned = {tensor.memory for tensor, _ in call.lowering.assignments}
     arguments = tensors_of(call)
     made = [result for result in call.results if result is not None and result not in arguments]
-    if any(result.memory.root is not result or result not in assigned for result in made):
+    if any(result.memory.root is not result or result.memory not in assigned for result in made):
         return None
     for tensor, term in call.lowering.assignments:
         if not (backend.accepts(tensor) and term.dtype == tensor.dtype and count(tensor.sizes)):
@@ -116,6 +117,10 @@ def _pays_alone(call: Call, found: list[Term]) -> bool:
         return False
     largest = max(reads, key=lambda tensor: count(tensor.sizes))
     reductions = [term for term in found if isinstance(term, terms.Reduce)]
+    if largest.array:  # NumPy has one thread, and is slow along short rows
+        return bool(reductions) or any(
+            isinstance(term, terms.Map) and term.operation in terms.APPROXIMATE for term in found
+        )
     if count(largest.sizes) <= OVERHEAD_BOUND and not call.writes:
         has_number = any(isinstance(term, terms.Number) for term in found)
         if has_number and all(count(term.sizes) <= OVERHEAD_BOUND for term in found):

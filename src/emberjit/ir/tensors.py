@@ -33,9 +33,12 @@ class Tensor(Node):
     `origin`, the node that yields it. A tensor is `plain` when a kernel may read its bytes: it is
     on the CPU, and has no lazy sign or conjugation. The stride of a dimension of size 1, and every
     stride of an empty tensor, means nothing.
+
+    An `array` is an `ndarray` when the segment runs, and its strides may be negative.
     """
 
     __slots__ = (
+        "array",
         "device",
         "dtype",
         "memory",
@@ -59,8 +62,10 @@ class Tensor(Node):
         requires_grad: bool = False,
         plain: bool = True,
         origin: Node | None = None,
+        array: bool = False,
     ) -> None:
         super().__init__(late=origin is None)
+        self.array = array
         self.dtype = dtype
         self.device = device
         self.sizes = sizes

@@ -107,7 +107,11 @@ class Concatenate(Term):
 class Lowering(NamedTuple):
     """A call as assignments: each tensor (a new result, or a view that is written) gets a term.
 
-    A call that only makes views, or returns its argument, assigns nothing.
+    A call that only makes views, or returns its argument, assigns nothing. The call is a failed
+    check if any element of `failure` is true. An element that is not finite in a tensor that it
+    `carries` leaves one in its result, which makes its `failure` true if it has one.
     """
 
     assignments: tuple[tuple[Tensor, Term], ...]
+    failure: Term | None = None
+    carries: tuple[Tensor, ...] = ()

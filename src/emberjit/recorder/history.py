@@ -34,6 +34,8 @@ class History:
     def __init__(self) -> None:
         self._seen: dict[Hashable, tuple[int, ...]] = {}
         self._promoted: set[Hashable] = set()
+        # How many recordings were made because a segment's check had failed.
+        self.failed_checks = 0
 
     def promote(self, key: Hashable) -> None:
         self._promoted.add(key)

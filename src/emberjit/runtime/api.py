@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar, overload
 
 import torch
 
+import emberjit.recorder.arrays
 import emberjit.recorder.tensors  # noqa: F401  (importing fills the recorder's tables)
 from emberjit import bytecode
 from emberjit.ir.nodes import Node, Step

@@ -116,6 +116,7 @@ class Recordings:
         """A new segment, its exit's value and its native call's outcome; or frames to finish."""
         with self._compiling():
             cause, failed_check = cause_of_miss(site, state)
+            site.history.failed_checks += failed_check
             crowded = len(site.replays) >= LIMITS.segments_per_site
             if crowded or len(self.sites) >= LIMITS.sites_per_function:
                 abandoned = plain_frames(site.snapshot, state)

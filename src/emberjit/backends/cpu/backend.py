@@ -10,6 +10,7 @@ from emberjit.backends.cpu import leases
 from emberjit.backends.cpu.cache import KernelCache, cache_for
 from emberjit.backends.cpu.registers import ELEMENTS
 from emberjit.backends.cpu.target import Target, host_target
+from emberjit.ir.arrays import allocation
 from emberjit.ir.loops import Kernel, Launch
 from emberjit.ir.nodes import Location, Step
 from emberjit.ir.tensors import Call, Modes, Tensor
@@ -40,6 +41,8 @@ class Backend:
             self._cache.get(kernels)
 
     def allocate(self, tensor: Tensor, modes: Modes) -> Call:
+        if tensor.array:
+            return allocation(tensor, modes)
         arguments = tensor.sizes, tensor.strides, tensor.dtype
         return Call(empty_strided_cpu, arguments, {}, modes, results=(tensor,), fallible=False)
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from emberjit.backends.cpu.builder import Module
 from emberjit.backends.cpu.instructions import FAILURE_SLOT
+from emberjit.ir.arrays import address_of
 from emberjit.ir.loops import MAX_SLOTS, Address, Launch, Scalar
 from emberjit.ir.nodes import Guard, Inline, Location, Node, Step
 from emberjit.ir.tensors import Tensor
@@ -98,6 +99,10 @@ class Runner:
                 formats += "d" if source.is_float else "q"
                 fields.append(f"{{{number}}}")
                 operands.append(source.value)
+            elif isinstance(source, Tensor) and source.array:
+                formats += "q"
+                fields.append(f"{{{len(sources) + 3}}}({{{number}}})")
+                operands.append(source)
             else:
                 formats += "q"
                 fields.append(
@@ -108,5 +113,5 @@ class Runner:
         run = self._holding_gil if is_brief else self._releasing_gil
         kind = Guard if any(launch.fallible for launch in launches) else Step
         template = Inline(f"{{0}}({{1}}, {{2}}({', '.join(fields)}))")
-        arguments = run, program, struct.Struct(formats).pack, *operands
+        arguments = run, program, struct.Struct(formats).pack, *operands, address_of
         return kind(template, arguments, late=True, required=True, location=location)

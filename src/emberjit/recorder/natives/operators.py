@@ -56,6 +56,8 @@ _NUMBERS = (int, float, complex)
 NUMERIC: set[type] = set()
 # Tests for when they may after all, given the classes of both operands.
 MAY_DECLINE: list[Callable[[Tracer, type, type], bool]] = []
+# Classes with a model of their own for operators, which gives None to decline. NumPy adds its own.
+OPERANDS: dict[type, Callable[[Tracer, Operator, Value, Value, bool], Value | None]] = {}
 
 
 def _family(cls: type) -> type | None:
@@ -71,10 +73,23 @@ def _is_builtin(method: Value) -> bool:
     return owner is object or owner in ATOMS or owner in _BUILTINS or owner in TUPLES
 
 
+def _is_inherited_builtin(attempt: tuple[Value, str, Value], method: Value) -> bool:
+    """A class may also store a built-in's method under another name, or one of a stranger's."""
+    owner, name, _ = attempt
+    return (
+        _is_builtin(method)
+        and method.real.__name__ == name
+        and issubclass(owner.cls, method.real.__objclass__)
+    )
+
+
 def binary(tracer: Tracer, op: Operator, left: Value, right: Value, *, in_place: bool) -> Value:
     if left.cls in ATOMS and right.cls in ATOMS:
         return arithmetic(tracer, op.function, left, right)
     ours, theirs = tracer.type_of(left), tracer.type_of(right)
+    model = OPERANDS.get(ours) or OPERANDS.get(theirs)
+    if model is not None and (result := model(tracer, op, left, right, in_place)) is not None:
+        return result
     attempts = [(left, op.method, right)]
     compares = op.function in COMPARISONS
     if compares or ours is not theirs:
@@ -96,7 +111,7 @@ def binary(tracer: Tracer, op: Operator, left: Value, right: Value, *, in_place:
     if op.function is operator.ne:
         # The `__ne__` that classes inherit asks their `__eq__`.
         methods += [lookup(tracer, cls, "__eq__") for cls in (ours, theirs)]
-    if all(map(_is_builtin, methods)):
+    if all(map(_is_inherited_builtin, attempts, methods)):
         for method in methods:
             tracer.fix(method)
         return _on_builtins(tracer, op, left, right, in_place=in_place)

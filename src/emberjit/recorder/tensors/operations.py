@@ -27,15 +27,24 @@ from emberjit.recorder.values import ATOMS, EMPTY, NONE, Value
 
 _PYTHON_DTYPES = (bool, int, float, complex)
 _LEGACY_TYPE = type(torch.FloatTensor)
+# Foreign numbers that torch takes for Python's, and the way to each; NumPy adds its scalars.
+UNBOXED: dict[type, Callable[[Tracer, Value], Value]] = {}
+# The operations that look at such a number's own type.
+_TELL_NUMBERS_APART = ("tensor", "as_tensor", "asarray", "new", "new_tensor", "__setitem__")
 
 
 class Arguments:
     """A call's arguments as operands and as real objects, and the tensors among them."""
 
     def __init__(
-        self, tracer: Tracer, args: Sequence[Value], keywords: Mapping[str, Value]
+        self,
+        tracer: Tracer,
+        args: Sequence[Value],
+        keywords: Mapping[str, Value],
+        unboxes: bool = False,
     ) -> None:
         self.tracer = tracer
+        self.unboxes = unboxes
         self.tensors: dict[Tensor, Value] = {}
         self.generators: list[Operand] = []
         self.operands, self.reals = self._sequence(args)
@@ -72,6 +81,8 @@ class Arguments:
             return source.operand, value.real
         if cls is _LEGACY_TYPE or (cls is type and value.real in _PYTHON_DTYPES):
             return tracer.fix(value), value.real
+        if self.unboxes and cls in UNBOXED:
+            return self._convert(UNBOXED[cls](tracer, value))
         if issubclass(cls, int | float | str) and cls.__module__ != "numpy":
             return self._convert(as_builtin(tracer, value))
         raise Unmodelled
@@ -96,7 +107,8 @@ def operate(
     tracer: Tracer, function: Any, args: Sequence[Value], keywords: Mapping[str, Value]
 ) -> Value | None:
     def make() -> Value:
-        state, given = state_of(tracer), Arguments(tracer, args, keywords)
+        unboxes = getattr(function, "__name__", "") not in _TELL_NUMBERS_APART
+        state, given = state_of(tracer), Arguments(tracer, args, keywords, unboxes)
         result: Value = under_modes(state, _operate, tracer, state, function, args, keywords, given)
         return result
 

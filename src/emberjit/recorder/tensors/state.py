@@ -129,7 +129,7 @@ class TensorState:
         assert isinstance(origin, Node)
         key = origin_key(origin)
         sizes = tuple(
-            self._size(tracer, origin, (key, real.dim(), axis), axis, size)
+            self.input_size(tracer, origin, (key, real.dim(), axis), axis, size)
             for axis, size in enumerate(real.shape)
         )
         node = Tensor(
@@ -141,18 +141,24 @@ class TensorState:
             plain=real.is_cpu and not (real.is_conj() or real.is_neg()),
             origin=origin,
         )
+        self.add_input(node, real)
+        return node
+
+    def add_input(self, node: Tensor, real: Any) -> None:
+        """Of a tensor or an array."""
         bound = Input(node, real)
         if self.written and not self._are_disjoint([*self.inputs, bound], self.written):
             raise CutBefore(Cut.OVERLAP)
         self.inputs.append(bound)
-        return node
 
-    def _size(self, tracer: Tracer, origin: Node, key: Hashable, axis: int, size: int) -> Size:
+    def input_size(
+        self, tracer: Tracer, origin: Node, key: Hashable, axis: int, size: int, array: bool = False
+    ) -> Size:
         """Sizes that have been equal in every recording share a symbol."""
         token = tracer.history.observe(key, size)
         if token is None or size < 2:
             return size
-        read = (_SHAPE, origin) if self.shielded else (getattr, origin, "shape")
+        read = (_SHAPE, origin) if self.shielded and not array else (getattr, origin, "shape")
         shape = self._read(tracer, *read)
         step = tracer.trace.step(operator.getitem, (shape, axis), hint=size)
         if token in self._symbols:
@@ -212,8 +218,9 @@ class TensorState:
         return first + effects + self.watchers.final_effects()
 
     def finish(self, tracer: Tracer, segment: Segment) -> None:
-        origins = [node.origin for node, _ in self.inputs]
-        tracer.trace.guard(unwatched(TensorCheck, self.inputs), *origins, _PROBE)
+        tensors = [one for one in self.inputs if not one.node.array]
+        origins = [node.origin for node, _ in tensors]
+        tracer.trace.guard(unwatched(TensorCheck, tensors), *origins, _PROBE)
         if self.written and len(self.inputs) > 1:
             nodes = sorted((node for node, _ in self.inputs), key=lambda n: n not in self.written)
             spans = tuple(map(transactions.span_of, nodes))
@@ -230,7 +237,7 @@ class TensorState:
         )
         roots = {written.memory.root: None for call in before for written in call.writes}
         undone: list[tuple[Any, Any, Operand]] = [
-            (transactions.save, transactions.restore, r.origin) for r in roots if r.origin
+            (*transactions.undoing(root), root.origin) for root in roots if root.origin
         ]
         if any(call.random for call in before):
             state = torch.Generator.get_state, torch.Generator.set_state

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from emberjit.ir import torch_private
-from emberjit.ir.sizes import Size
+from emberjit.ir.arrays import address_of
+from emberjit.ir.sizes import Size, hint
 from emberjit.ir.tensors import Tensor
 
 
@@ -16,14 +18,15 @@ def span_of(tensor: Tensor) -> Size:
     """The bytes from a tensor's first element to the end of its last."""
     if 0 in tensor.sizes:
         return 0
-    last: Size = sum((size - 1) * stride for size, stride in zip(tensor.sizes, tensor.strides))
+    steps = [-stride if hint(stride) < 0 else stride for stride in tensor.strides]
+    last: Size = sum((size - 1) * step for size, step in zip(tensor.sizes, steps))
     return (last + 1) * tensor.dtype.itemsize
 
 
 def are_disjoint(written: int, tensors: Sequence[torch.Tensor], spans: Sequence[int]) -> bool:
     """Whether each of the first `written` tensors overlaps none of the others."""
     any_end = written_end = 0
-    starts = [tensor.data_ptr() for tensor in tensors]
+    starts = [_start(t) if type(t) is np.ndarray else t.data_ptr() for t in tensors]
     for start, span, index in sorted(zip(starts, spans, range(len(starts)))):
         if not span:
             continue
@@ -35,6 +38,17 @@ def are_disjoint(written: int, tensors: Sequence[torch.Tensor], spans: Sequence[
         if end > any_end:
             any_end = end
     return True
+
+
+def _start(array: Any) -> int:
+    """An array's lowest address, which with a negative stride is not its first element's."""
+    back: int = sum([(n - 1) * step for n, step in zip(array.shape, array.strides) if step < 0])
+    return address_of(array) + back
+
+
+def undoing(root: Tensor) -> tuple[Any, Any]:
+    """The functions that save an input and restore it."""
+    return (np.ndarray.copy, np.copyto) if root.array else (save, restore)
 
 
 def save(tensor: torch.Tensor) -> tuple[torch.Tensor, int | None]:
