@@ -16,7 +16,7 @@ from emberjit.ir.nodes import (
     nodes_in,
 )
 from emberjit.ir.sizes import Expression
-from emberjit.ir.tensors import Call
+from emberjit.ir.tensors import Call, Tensor
 from emberjit.recorder.reasons import Cut, CutBefore
 
 
@@ -96,8 +96,10 @@ def prune(steps: list[Any], used: set[Node]) -> list[Any]:
         if isinstance(step, Call):
             made = [node for node in step.results if node is not None]
             if step.fallible or step.writes or step.random or not used.isdisjoint(made):
-                for tensor in made:
-                    use((tensor.sizes, tensor.strides, tensor.offset), used)
+                # An argument's layout may be read by steps that follow the call that made it.
+                for tensor in nodes_in((made, step.args, *step.keywords.values())):
+                    if isinstance(tensor, Tensor):
+                        use((tensor.sizes, tensor.strides, tensor.offset), used)
             else:
                 continue
         elif not step.required and step not in used:

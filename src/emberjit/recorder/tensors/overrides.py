@@ -93,10 +93,12 @@ class _StandIns:
         return torch.Generator() if cls is torch.Generator else value.real
 
 
-def _passes_keywords(tracer: Tracer, keywords: Mapping[str, Value]) -> bool:
+def _passes_keywords(tracer: Tracer, native: object, keywords: Mapping[str, Value]) -> bool:
     """`function(*args, **{})` hands an override an empty dict, where a plain call hands it none."""
     frame = tracer.frames[-1]
-    return bool(keywords) or (not frame.hidden and frame.current.name == "CALL_UNPACKED")
+    if keywords or frame.hidden or type(native) is types.MethodDescriptorType:
+        return bool(keywords)
+    return frame.current.name == "CALL_UNPACKED"
 
 
 def _taken_over(
@@ -118,7 +120,7 @@ def _taken_over(
     positional = list(map(stand_ins.of, args))
     named = {name: stand_ins.of(value) for name, value in keywords.items()}
     route = probes.route_of(
-        native, positional, named if _passes_keywords(tracer, keywords) else None, watchers.level
+        native, positional, named if _passes_keywords(tracer, native, keywords) else None, watchers.level
     )
     if route is None:
         raise Unmodelled

@@ -1,0 +1,153 @@
+"""Calling a function plainly and jitted on equal arguments, and comparing all that can be seen."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from conformance.harness import difference, snapshot
+from torch.utils import _pytree as pytree
+
+import emberjit
+from emberjit.runtime.dispatch import FallbackError
+
+# A call records, or replays; one after a cut, or after a size has changed, may record again.
+MOST_CALLS = 5
+
+
+class Mismatch(AssertionError):
+    pass
+
+
+def duplicate(tree: Any) -> Any:
+    """A copy that keeps strides, offsets, identity and shared memory."""
+    storages: dict[int, torch.UntypedStorage] = {}
+    copies: dict[int, Any] = {}
+
+    def tensor(original: torch.Tensor) -> torch.Tensor:
+        if original.layout is not torch.strided or original.is_quantized:
+            return original.detach().clone()
+        storage = original.untyped_storage()
+        storage = storages.setdefault(storage.data_ptr(), storage.clone())
+        made = torch.empty(0, dtype=original.dtype)
+        made.set_(storage, original.storage_offset(), original.shape, original.stride())
+        made = made.conj() if original.is_conj() else made
+        return made.requires_grad_(original.requires_grad)
+
+    def leaf(value: Any) -> Any:
+        if id(value) not in copies:
+            is_module = isinstance(value, torch.nn.Module)
+            make = tensor if isinstance(value, torch.Tensor) else copy.deepcopy
+            copies[id(value)] = make(value) if is_module or make is tensor else value
+        return copies[id(value)]
+
+    return pytree.tree_map(leaf, tree, is_leaf=lambda value: isinstance(value, torch.Size))
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _shown(tree: Any) -> Any:
+    """NumPy, through which values are compared, cannot hold some of torch's tensors."""
+
+    def plainer(tensor: torch.Tensor) -> Any:
+        if not _is_unusual(tensor):
+            return tensor
+        values = None if tensor.is_meta else tensor.flatten().to(torch.complex64)
+        return tensor.dtype, tensor.shape, values
+
+    unusual = any(map(_is_unusual, tensors_in(tree)))
+    return pytree.tree_map_only(torch.Tensor, plainer, tree) if unusual else tree
+
+
+def _is_unusual(tensor: torch.Tensor) -> bool:
+    is_tiny_float = tensor.is_floating_point() and tensor.itemsize == 1
+    return is_tiny_float or tensor.dtype is torch.complex32 or tensor.is_meta or tensor.dim() > 64
+
+
+def observe(function: Callable[..., Any], args: Sequence[Any], seed: int) -> dict[str, Any]:
+    """The result or the error, the arguments afterwards, and the state of the random stream."""
+    torch.default_generator.manual_seed(seed)
+    given = tensors_in(args)
+    try:
+        result = function(*args)
+    except FallbackError:
+        raise
+    except Exception as error:
+        result = f"{type(error).__name__}: {error}"
+    strided = [t for t in tensors_in(result) if t.layout is torch.strided and t.numel()]
+    return {
+        "seen": snapshot(_shown({"result": result, "args": args})).tree,
+        "offsets": [tensor.storage_offset() for tensor in strided],
+        "written": [tensor._version > 0 for tensor in given],
+        "next draw": torch.randint(1 << 62, ()).item(),
+        "grad mode": torch.is_grad_enabled(),
+    }
+
+
+def compare(
+    plain: Callable[..., Any],
+    jitted: Callable[..., Any],
+    args: Sequence[Any],
+    *,
+    through: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function,
+    differ: Callable[[Any, Any], str | None] = lambda *pair: difference(*pair, exact=False),
+) -> bool:
+    """Call until a call replays, and say whether one did. `through` wraps both functions."""
+    with warnings.catch_warnings(action="ignore"):
+        expected = observe(through(plain), duplicate(args), seed=0)
+        for number in range(MOST_CALLS):
+            before = emberjit.stats(jitted).replayed
+            actual = observe(through(jitted), duplicate(args), seed=0)
+            replayed = emberjit.stats(jitted).replayed > before
+            if found := differ(expected, actual):
+                kind = "replay" if replayed else "recording"
+                raise Mismatch(f"call {number + 1}, a {kind}: {' '.join(found.split())}")
+            if replayed:
+                return True
+    return False
+
+
+def suite_options(description: str | None, samples: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("-k", default="", help="beginnings of names, separated by commas")
+    parser.add_argument("--samples", type=int, default=samples, help="how many of each; 0 for all")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shard", default="1/1", help="which part to run, as in 2/4")
+    return parser
+
+
+def chosen(entries: dict[str, Any], options: argparse.Namespace) -> dict[str, Any]:
+    part, parts = map(int, options.shard.split("/"))
+    names = [name for name in entries if name.startswith(tuple(options.k.split(",")))]
+    return {name: entries[name] for name in names[part - 1 :: parts]}
+
+
+class Tally(Counter[str]):
+    """Counts of outcomes. `wrong` has a line for each comparison that failed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.wrong: list[str] = []
+
+    def judge(self, label: str, comparison: Callable[[], bool]) -> None:
+        try:
+            self["replayed" if comparison() else "right but not replayed"] += 1
+        except (Mismatch, FallbackError) as error:
+            self["wrong"] += 1
+            self.wrong.append(f"{label}: {str(error)[:400]}")
+            print(self.wrong[-1], flush=True)
+
+    def report(self) -> int:
+        print(", ".join(f"{count} {outcome}" for outcome, count in sorted(self.items())))
+        compared = self["replayed"] + self["right but not replayed"]
+        print(f"{compared} passed, {len(self.wrong)} failed")
+        return int(bool(self.wrong) or not compared)
