@@ -9,10 +9,14 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 COMPILERS ?= emberjit:jit inductor
 ARGS ?=
+# timm needs torchvision, and torchrec fbgemm: both are built for one version of torch.
+LIBRARIES_VENV ?= .venv-libraries
+LIBRARIES_TORCH ?= torch==2.14.1 torchvision==0.29.1 fbgemm-gpu-cpu==1.9.0
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
+.PHONY: test-architectures test-libraries
 .PHONY: test test-cpython test-pythons test-all demo lint conformance bench setup
 
 test: setup
@@ -25,6 +29,14 @@ test-cpython: setup
 # The tests that need no torch, on every supported version of Python.
 test-pythons: setup
 	$(BIN)/python tests/suites/pythons.py $(ARGS)
+
+# transformers' architectures from tiny configurations, with the causes of their cuts.
+test-architectures: setup
+	$(BIN)/python tests/suites/architectures.py $(ARGS)
+
+# generate, PEFT, diffusers, timm, pydantic, attrs, einops, torchrec and a custom operator.
+test-libraries: $(LIBRARIES_VENV)/libraries.stamp
+	$(LIBRARIES_VENV)/bin/python tests/suites/libraries.py $(ARGS)
 
 test-all: test
 	$(BIN)/python tests/suites/pythons.py --full
@@ -57,4 +69,13 @@ $(VENV)/dev.stamp: pyproject.toml
 
 $(VENV)/bench.stamp: $(VENV)/dev.stamp
 	$(INSTALL) --editable '.[bench]'
+	touch $@
+
+# torchrec asks for the CUDA build of fbgemm, so it is installed without its requirements.
+$(LIBRARIES_VENV)/libraries.stamp: BIN := $(LIBRARIES_VENV)/bin
+$(LIBRARIES_VENV)/libraries.stamp: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(LIBRARIES_VENV)
+	$(BIN)/pip install --quiet $(LIBRARIES_TORCH)
+	$(BIN)/pip install --quiet --editable '.[libraries]'
+	$(BIN)/pip install --quiet --no-deps 'torchrec==1.9.*'
 	touch $@
