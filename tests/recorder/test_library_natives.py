@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import threading
 
 import pytest
 import torch
@@ -81,3 +82,27 @@ def test_tokens_are_reset_in_any_order_but_only_once(check):
         return seen
 
     check(step, torch.ones(2), watch=variable.get)
+
+
+def test_thread_local_is_no_cut_and_each_thread_has_its_own():
+    class State(threading.local):
+        depth = 0
+
+    state, seen = State(), []
+
+    @emberjit.jit(strict=True)
+    def step(x):
+        state.depth += 1
+        return x * state.depth + getattr(state, "offset", 0), sorted(state.__dict__)
+
+    def run():
+        seen.extend(step(torch.ones(()))[0].item() for _ in range(3))
+
+    run()
+    state.offset = 10
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+    run()
+    assert seen == [1, 2, 3, 1, 2, 3, 14, 15, 16]
+    assert emberjit.stats(step).replayed and not emberjit.stats(step).cuts

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import functools
 import operator
+import threading
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from emberjit.bytecode import primitives
@@ -165,11 +166,11 @@ def _overrides_instances(tracer: Tracer, attribute: Value) -> bool:
     )
 
 
-def _of_instance(tracer: Tracer, owner: Value, name: str) -> Found:
+def _of_instance(tracer: Tracer, owner: Value, name: str, namespace: Value | None = None) -> Found:
     cls = owner.cls
     attribute = lookup(tracer, cls, name)
     if not _overrides_instances(tracer, attribute):
-        namespace = instance_dict(tracer, owner)
+        namespace = namespace or instance_dict(tracer, owner)
         if namespace is not None:
             own = entries_of(tracer, namespace).get(tracer, Value(name))
             if own is not EMPTY:
@@ -219,6 +220,19 @@ def _of_method(tracer: Tracer, owner: Value, name: str) -> Found:
     return Deferred(Value(getattr), [fields.get(tracer, owner, "__func__"), Value(name)])
 
 
+def _thread_dict(tracer: Tracer, owner: Value) -> Value:
+    """A thread's first look at it runs `__init__`, which a guard must not do."""
+    if owner.unbuilt or not classes.inherits(tracer, owner.cls, "__init__", object.__init__):
+        raise Unmodelled
+    get = threading.local.__getattribute__
+    return tracer.load(get(owner.real, "__dict__"), get, owner.operand, "__dict__")
+
+
+def _of_thread(tracer: Tracer, owner: Value, name: str) -> Found:
+    namespace = _thread_dict(tracer, owner)
+    return namespace if name == "__dict__" else _of_instance(tracer, owner, name, namespace)
+
+
 _NATIVE_LOOKUPS = {
     classes.slot_of(cls, classes.GETATTR_SLOT): find
     for cls, find in [
@@ -227,6 +241,7 @@ _NATIVE_LOOKUPS = {
         (types.ModuleType, _of_module),
         (super, _of_super),
         (types.MethodType, _of_method),
+        (threading.local, _of_thread),
     ]
 }
 
@@ -312,11 +327,13 @@ def call_special(tracer: Tracer, owner: Value, name: str, *args: Value, **named:
     return tracer.call(Value(protocols.call_special), [owner, Value(name), *args], named)
 
 
-def _set_on_instance(tracer: Tracer, owner: Value, name: str, value: Value) -> Value:
+def _set_on_instance(
+    tracer: Tracer, owner: Value, name: str, value: Value, namespace: Value | None = None
+) -> Value:
     attribute = lookup(tracer, owner.cls, name)
     if attribute is not EMPTY and _is_data_descriptor(tracer, attribute):
         return _set_through(tracer, attribute, owner, value)
-    namespace = instance_dict(tracer, owner, to_write=True)
+    namespace = namespace or instance_dict(tracer, owner, to_write=True)
     if namespace is None or tracer.type_of(namespace) is not dict:
         raise Unmodelled
     if value is EMPTY and entries_of(tracer, namespace).get(tracer, Value(name)) is EMPTY:
@@ -367,7 +384,14 @@ def _set_on_class(tracer: Tracer, owner: Value, name: str, value: Value) -> Valu
     return NONE
 
 
-_NATIVE_STORES = {
+def _set_on_thread(tracer: Tracer, owner: Value, name: str, value: Value) -> Value:
+    if name == "__dict__":
+        raise Unmodelled
+    return _set_on_instance(tracer, owner, name, value, _thread_dict(tracer, owner))
+
+
+_NATIVE_STORES: dict[int, Callable[[Tracer, Value, str, Value], Value]] = {
+    classes.slot_of(threading.local, classes.SETATTR_SLOT): _set_on_thread,
     _GENERIC_SETATTR: _set_on_instance,
     classes.slot_of(type, classes.SETATTR_SLOT): _set_on_class,
 }
@@ -433,7 +457,7 @@ def variables_of(tracer: Tracer, owner: Value = EMPTY) -> Value:
 @models(super)
 def make_super(tracer: Tracer, after: Value = EMPTY, instance: Value = EMPTY) -> Value:
     if after is EMPTY:
-        after, instance = tracer.super_arguments(tracer.frames[-1])
+        return tracer.apply(super, tracer.super_arguments(tracer.frames[-1]))
     if instance is EMPTY or not issubclass(after.cls, type):
         raise Unmodelled
     start, cls = tracer.fix(after), tracer.type_of(instance)
