@@ -61,11 +61,7 @@ def origin_key(operand: Operand, depth: int = 0) -> int:
         deeper = [depth + 1, *[_LONGEST_PATH] * len(operand.args)]
         return hash((operand.function, *map(origin_key, operand.args, deeper)))
     if isinstance(operand, Slot):
-        return slot_key(operand.index)
+        return hash(("slot", operand.index))
     if type(operand) in ATOMS:
         return hash(operand)
     return id(operand) if isinstance(operand, dict | type) else 0
-
-
-def slot_key(index: int) -> int:
-    return hash(("slot", index))

@@ -67,8 +67,11 @@ class Recorder(Tracer):
                 raise
             self.unwind(error, again=again)
             del error
-            if dropped and not frames:
-                self.postpone_ending()
+
+    def unwind(self, error: Value, *, again: bool, linked: bool = False) -> None:
+        super().unwind(error, again=again, linked=linked)
+        if self.dropped and not self.frames:
+            self.postpone_ending()
 
     def postpone_ending(self) -> None:
         """Give a call that has ended a frame that returns its result, or raises its exception."""

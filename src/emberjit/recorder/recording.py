@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 import types
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from emberjit.bytecode import Program
@@ -33,13 +33,13 @@ from emberjit.recorder.values import NONE, Value
 
 
 class Recorded(NamedTuple):
-    """`value` is the exit's, `changing` its slots that hold run-time numbers, and `outcome` the
+    """`value` is the exit's, `changing` the origins of its run-time numbers, and `outcome` the
     result and the exception of its native call, if that has been made."""
 
     segment: Segment
     start: Location | None
     value: Any
-    changing: Sequence[int]
+    changing: Sequence[Hashable]
     outcome: tuple[Any, BaseException | None] | None
     fallback: Fallback | None
 
@@ -59,6 +59,14 @@ def record(
     snapshot: Snapshot, state: Sequence[Any], history: History, lessons: Lessons
 ) -> Recorded | Abandoned:
     recorder = Recorder(history, lessons)
+    try:
+        return _record(recorder, snapshot, state)
+    finally:
+        # The recorder is in cycles, which would keep the program's objects until a collection.
+        vars(recorder).clear()
+
+
+def _record(recorder: Recorder, snapshot: Snapshot, state: Sequence[Any]) -> Recorded | Abandoned:
     error = snapshots.restore(recorder, snapshot, state)
     recorder.start = recorder.location()
     try:
@@ -125,9 +133,9 @@ def _bind(builder: Builder, call: NativeCall) -> Operand:
     return builder.step(functools.partial, operator.call, function, *args, **keywords)
 
 
-def _finish(recorder: Recorder) -> tuple[Builder, Segment, Sequence[int]]:
+def _finish(recorder: Recorder) -> tuple[Builder, Segment, Sequence[Hashable]]:
     builder, frames, call = Builder(recorder.frames), recorder.frames, recorder.native_call
-    changing: Sequence[int] = ()
+    changing: Sequence[Hashable] = ()
     _commit(recorder, builder)
     if not frames:
         raised = recorder.error is not EMPTY
@@ -185,7 +193,7 @@ def _name_of(call: NativeCall) -> str:
     if function.real is protocols.enter:
         function = call.args[0]
     real = function.real
-    if function.unbuilt or not isinstance(real, _NAMED):
+    if function.unbuilt or not issubclass(type(real), _NAMED):
         return f"a {function.cls.__qualname__}"
     owner = getattr(real, "__objclass__", None) or getattr(real, "__self__", None)
     if isinstance(owner, types.GetSetDescriptorType):

@@ -6,21 +6,33 @@ and the objects that hold them, stay unbuilt and become part of the snapshot.
 
 from __future__ import annotations
 
+import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from emberjit.bytecode.primitives import MISSING, lookup
 from emberjit.interpreter.frames import Frame
 from emberjit.interpreter.twins import StandIn
-from emberjit.ir.nodes import Operand, Slot
+from emberjit.ir.nodes import Node, Operand, Slot, Step
 from emberjit.ir.segments import FrameShape, ObjectShape, Reference, Snapshot
+from emberjit.ir.sizes import Expression
+from emberjit.ir.tensors import Tensor
 from emberjit.recorder.calls import generator_for
 from emberjit.recorder.escapes import Builder, frame_at, place_of
+from emberjit.recorder.history import origin_key
 from emberjit.recorder.mappings import Entries, base_of
 from emberjit.recorder.sequences import Items
 from emberjit.recorder.tracer import Tracer
-from emberjit.recorder.values import ATOMS, EMPTY, Shadow, Value, new_object, parts_of, parts_of_frame
+from emberjit.recorder.values import (
+    ATOMS,
+    EMPTY,
+    Shadow,
+    Value,
+    new_object,
+    parts_of,
+    parts_of_frame,
+)
 
 
 def _unbuilt(values: list[Value], builder: Builder) -> list[Value]:
@@ -62,11 +74,26 @@ def _has_fixed_shape(shadow: Shadow) -> bool:
     return True
 
 
+def _changing_in(value: Value, origin: Node) -> Iterator[Hashable]:
+    """What is a run-time value here need not be found out again at the next site."""
+    content = value.shadow and value.shadow.content
+    if value.cls in (int, float) and not value.fixed and not value.loaded:
+        yield origin_key(origin)
+    elif isinstance(content, Tensor):
+        for axis, size in enumerate(content.sizes):
+            if isinstance(size, Expression):
+                yield origin_key(origin), len(content.sizes), axis
+    elif value.unbuilt and issubclass(value.cls, tuple) and isinstance(origin, Slot):
+        fetch = operator.getitem if value.cls is tuple else tuple.__getitem__
+        for index, item in enumerate(content.parts() if content else ()):
+            yield from _changing_in(item, Step(fetch, (origin, index)))
+
+
 class _Taker:
     def __init__(self, builder: Builder, kept: set[Shadow]) -> None:
         self.builder, self.kept = builder, kept
         self.slots: list[Operand] = []
-        self.changing: list[int] = []
+        self.changing: list[Hashable] = []
         self.frames: list[Any] = []
         self.objects: list[Any] = []
         self._numbers: dict[int, int] = {}
@@ -76,8 +103,7 @@ class _Taker:
             return None
         if value.shadow in self.kept:
             return ~self._object(value.shadow)
-        if value.cls in (int, float) and not value.fixed and not value.loaded:
-            self.changing.append(len(self.slots))
+        self.changing += _changing_in(value, Slot(len(self.slots), ""))
         self.slots.append(self.builder.operand(value))
         return len(self.slots) - 1
 
@@ -113,8 +139,10 @@ class _Taker:
         return self._numbers[id(shadow)]
 
 
-def take(frames: list[Frame[Value]], builder: Builder) -> tuple[Snapshot, list[Operand], list[int]]:
-    """A snapshot, its slots, and which of those are numbers known to change.
+def take(
+    frames: list[Frame[Value]], builder: Builder
+) -> tuple[Snapshot, list[Operand], list[Hashable]]:
+    """A snapshot, its slots, and the origins there of the numbers known to change.
 
     Whatever escapes must have been built already.
     """

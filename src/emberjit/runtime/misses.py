@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import operator
 import reprlib
 import types
@@ -18,6 +19,14 @@ from emberjit.runtime.rendering import is_name, spell_call
 from emberjit.runtime.sites import Site
 
 _COMPARED = (operator.is_, operator.eq, same_value, predicates.has_type)
+# By name, what the steps that pass by a subclass's overrides are usually written as.
+_PLAINER: dict[str, Any] = {
+    "get": operator.getitem,
+    "__getitem__": operator.getitem,
+    "__contains__": operator.contains,
+    "__len__": len,
+    "same_value": operator.eq,
+}
 
 
 def describe(operand: Operand) -> str:
@@ -42,10 +51,8 @@ def _describe_step(step: Step) -> str:
         owner = describe(step.args[0])
         if owner.endswith(".__dict__"):
             return f"{owner.removesuffix('.__dict__')}.{step.args[1]}"
-    if function is dict.get:
-        function = operator.getitem
-    if function is same_value:
-        function = operator.eq
+    if function is not contextvars.ContextVar.get:
+        function = _PLAINER.get(getattr(function, "__name__", ""), function)
     return spell_call(function, step.args, step.keywords, describe)
 
 

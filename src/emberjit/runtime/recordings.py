@@ -17,7 +17,7 @@ from emberjit.interpreter.frames import Status
 from emberjit.interpreter.twins import protocols
 from emberjit.ir.nodes import Location
 from emberjit.ir.segments import ExitKind, FrameShape, Place, Snapshot
-from emberjit.recorder.history import Lessons, slot_key
+from emberjit.recorder.history import Lessons
 from emberjit.recorder.reasons import LIMITS, Fallback
 from emberjit.recorder.recording import Abandoned, Recorded, plain_frames, record
 from emberjit.runtime.misses import cause_of_miss
@@ -152,8 +152,8 @@ class Recordings:
             if exit.kind is ExitKind.NATIVE_CALL:
                 snapshot = snapshot.after_native_call(len(exit.value[0]), raised=False)
             replay.following = self.site(snapshot)
-            for slot in recorded.changing:
-                replay.following.history.promote(slot_key(slot))
+            for key in recorded.changing:
+                replay.following.history.promote(key)
         replay.falls_back = recorded.fallback is not None
         if recorded.fallback is Fallback.DEPTH:
             self.fall_back(recorded.fallback, exit.location, None)

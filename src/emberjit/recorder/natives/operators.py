@@ -15,7 +15,7 @@ from emberjit.recorder.calls import is_known
 from emberjit.recorder.classes import lookup
 from emberjit.recorder.mappings import base_of, entries_of
 from emberjit.recorder.natives.numbers import COMPARISONS, arithmetic, negated
-from emberjit.recorder.plain_data import TUPLES, as_builtin, compute
+from emberjit.recorder.plain_data import as_builtin, compute
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.sequences import all_items, items_of, new_list, new_tuple
 from emberjit.recorder.table import FAMILIES, models
@@ -70,7 +70,7 @@ def _is_builtin(method: Value) -> bool:
     if method.cls is not types.WrapperDescriptorType:
         return False
     owner = method.real.__objclass__
-    return owner is object or owner in ATOMS or owner in _BUILTINS or owner in TUPLES
+    return owner is object or owner in ATOMS or owner in _BUILTINS
 
 
 def _is_inherited_builtin(attempt: tuple[Value, str, Value], method: Value) -> bool:
@@ -171,12 +171,7 @@ def _on_sequences(tracer: Tracer, function: Any, left: Value, right: Value) -> V
         return tracer.apply(containers.compare_sequences, [Value(function), left, right])
     else:
         return None
-    if is_list:
-        return new_list(items)
-    special = next((side.cls for side in (left, right) if side.cls in TUPLES - {tuple}), tuple)
-    if special is not tuple and (left.cls is not special or any(i.cls is not int for i in items)):
-        return None
-    return new_tuple(items, special)
+    return new_list(items) if is_list else new_tuple(items)
 
 
 def _declare(op: Operator, function: Callable[..., Any], *, in_place: bool) -> None:
