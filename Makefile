@@ -16,7 +16,7 @@ LIBRARIES_TORCH ?= torch==2.14.1 torchvision==0.29.1 fbgemm-gpu-cpu==1.9.0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: test-architectures test-libraries
+.PHONY: test-python-programs test-architectures test-libraries
 .PHONY: test test-cpython test-pythons test-all demo lint conformance bench setup
 
 test: setup
@@ -37,6 +37,10 @@ test-architectures: setup
 # generate, PEFT, diffusers, timm, pydantic, attrs, einops, torchrec and a custom operator.
 test-libraries: $(LIBRARIES_VENV)/libraries.stamp
 	$(LIBRARIES_VENV)/bin/python tests/suites/libraries.py $(ARGS)
+
+# Random Python programs whose state changes between calls; ARGS is how many.
+test-python-programs: setup
+	cd tests && $(abspath $(BIN))/python -m suites.python_programs $(ARGS)
 
 test-all: test
 	$(BIN)/python tests/suites/pythons.py --full
@@ -60,11 +64,13 @@ bench: $(VENV)/bench.stamp
 
 setup: $(VENV)/dev.stamp
 
-# torch goes first, since the project's own requirement would take the newest build.
+# torch goes first, since the project's own requirement would take the newest build. An editable
+# install leaves the source uncompiled, which would count in every warm-up.
 $(VENV)/dev.stamp: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) $(TORCH)
 	$(INSTALL) --editable '.[dev]'
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 $(VENV)/bench.stamp: $(VENV)/dev.stamp
