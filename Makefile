@@ -7,6 +7,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+OTHER_TORCHES ?= 2.11.0 2.14.1
 COMPILERS ?= emberjit:jit inductor
 ARGS ?=
 # timm needs torchvision, and torchrec fbgemm: both are built for one version of torch.
@@ -42,8 +43,12 @@ test-libraries: $(LIBRARIES_VENV)/libraries.stamp
 test-python-programs: setup
 	cd tests && $(abspath $(BIN))/python -m suites.python_programs $(ARGS)
 
+# Every test on the oldest and the newest torch too, each in an environment of several gigabytes.
 test-all: test
 	$(BIN)/python tests/suites/pythons.py --full
+	for version in $(OTHER_TORCHES); do \
+		$(MAKE) test VENV=.venv-$$version TORCH=torch==$$version || exit; \
+	done
 
 demo: setup
 	$(BIN)/python -m emberjit.demo
