@@ -182,3 +182,54 @@ def test_an_array_that_becomes_read_only_is_refused():
 def test_other_arrays_run_in_numpy(other):
     make = lambda rng, call: (other.copy() if call >= 3 else np.ones(4),)  # noqa: E731
     agree(lambda a: np.asarray(a * 2 + 1).sum(), make, calls=6)
+
+
+def test_a_growing_list_is_a_cut():
+    make = lambda rng, call: (rng.random(call + 1).tolist(),)  # noqa: E731
+    assert agree(lambda losses: np.mean(losses) * 2, make, calls=9).recordings <= 4
+
+
+def test_identity_of_a_computed_bool_is_asked_again():
+    make = lambda rng, call: (np.full(5, call % 2),)  # noqa: E731
+    agree(lambda a: (a > 0).any() is np.True_, make, calls=8)
+
+
+def test_a_branch_on_a_reduction_closes_the_loop():
+    def settle(a):
+        while abs(a).max() > 0.01:
+            a = a * 0.5 - a.mean() * 0.1
+        return a
+
+    stats = agree(settle, normal(30), calls=6)
+    assert stats.kernels
+    assert stats.recordings <= 4
+
+
+def test_pixels_at_the_limits_stay_in_the_kernel():
+    make = lambda rng, call: (np.linspace(0, 1, 50, dtype=np.float32),)  # noqa: E731
+    assert fuses(lambda a: (a * 255).astype(np.uint8), make).recordings == 1
+
+
+def test_functions_without_a_lowering_replay():
+    def mixed(a, order):
+        picked = a[order] * 2 + 1
+        return np.einsum("ij,kj", picked, a), np.linalg.norm(a, axis=1), np.sort(a), np.hypot(a, 1)
+
+    fuses(mixed, lambda rng, call: (rng.normal(size=(4, 3)), rng.permutation(4)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "name", ["exp", "expm1", "log", "log1p", "tan", "tanh", "arctanh", "degrees", "reciprocal"]
+)
+def test_elementary_functions(name, dtype):
+    function = getattr(np, name)
+    fuses(lambda a: function(abs(a)), lambda rng, call: [rng.uniform(0.1, 0.9, 50).astype(dtype)])
+
+
+def test_powers():
+    def powers(a, b):
+        a = abs(a) + 1
+        return a**2, a**3, a**0.5, a**-1, a**1.7, a**b, 2**b, np.power(a, 4)
+
+    fuses(powers, normal(30, 30, dtype=np.float32))

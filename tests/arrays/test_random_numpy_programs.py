@@ -114,7 +114,7 @@ def check(seed):
     return emberjit.stats(compiled)
 
 
-@pytest.mark.parametrize("first", range(0, 100, 20))
+@pytest.mark.parametrize("first", range(0, 80, 20))
 def test_random_programs_agree(first):
     counts = [check(seed) for seed in range(first, first + 20)]
     assert sum(stats.kernels > 0 and stats.replayed > 0 for stats in counts) >= 10

@@ -18,7 +18,7 @@ from emberjit.ir.sizes import Expression, symbolic
 from emberjit.recorder.history import History, Lessons, origin_key
 from emberjit.recorder.reasons import LIMITS, Cut, CutBefore, Fallback
 from emberjit.recorder.trace import Trace
-from emberjit.recorder.values import ATOMS, SCALARS, SINGLETONS, Shadow, Value
+from emberjit.recorder.values import ATOMS, INTERNED, SCALARS, SINGLETONS, Shadow, Value
 
 
 class NativeCall(NamedTuple):
@@ -35,6 +35,10 @@ def location_in(frames: list[Frame[Value]]) -> Location | None:
         if not frame.hidden:
             return Location(frame.program.file, frame.current.line, frame.program.name)
     return None
+
+
+def _is_late(operand: Operand) -> bool:
+    return isinstance(operand, Node | Expression) and operand.late
 
 
 class Tracer(Machine[Value]):
@@ -62,6 +66,8 @@ class Tracer(Machine[Value]):
         # How many instructions have run, and how many had at the last tensor operation.
         self.instructions = self.idle_since = 0
         self._tests: Counter[Hashable] = Counter()
+        # What `restless` has found, for the next site to know from its first recording.
+        self.restless: list[Hashable] = []
 
     def constant(self, value: object) -> Value:
         return Value(value)
@@ -74,6 +80,10 @@ class Tracer(Machine[Value]):
     ) -> Value:
         """A value read from the heap as it was on entry; `required` if the read can fail."""
         hint = real if type(real) in ATOMS else None
+        # A late object is taken for one that the graph made, so tensor data may not choose one.
+        is_chosen = len(args) > 1 and _is_late(args[1]) and not _is_late(args[0])
+        if is_chosen and type(real) not in ATOMS:
+            raise CutBefore(Cut.DATA)
         return Value(
             real, self.trace.step(function, args, hint=hint, required=required), loaded=True
         )
@@ -174,7 +184,7 @@ class Tracer(Machine[Value]):
             if one.node is None or (one.fixed and one.cls not in SCALARS):
                 if other.cls not in SCALARS or other.node is None:
                     return self.is_object(other, one.real)
-            elif one.late and one.cls not in ATOMS:
+            elif one.late and one.cls not in ATOMS and one.cls not in INTERNED:
                 return same
         if left.late or right.late:
             raise CutBefore(Cut.DATA)

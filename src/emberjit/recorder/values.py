@@ -10,6 +10,7 @@ from __future__ import annotations
 import types
 from typing import Any
 
+from emberjit.bytecode.primitives import has_flag, lookup
 from emberjit.interpreter import frames
 from emberjit.interpreter.frames import Frame
 from emberjit.ir.nodes import Constant, Node, Operand
@@ -23,6 +24,8 @@ SCALARS = frozenset({int, float, complex, str, bytes})
 SINGLETONS: set[type] = {bool, types.NoneType, types.EllipsisType, types.NotImplementedType}
 # Immutable values that hold no other object, and are constants of a segment.
 ATOMS: set[type] = {*SCALARS, *SINGLETONS}
+# Other types of which a computed value may be an object that was there before: NumPy's bool.
+INTERNED: set[type] = set()
 
 
 class Value:
@@ -64,13 +67,22 @@ class Value:
         """For a value that exists; `escapes` builds the others."""
         if not self.fixed:
             return self.node
-        return Constant(self.real) if self.cls in _STRUCTURES else self.real
+        is_wrapped = self.cls in _STRUCTURES or _notices_isinstance(self.cls)
+        return Constant(self.real) if is_wrapped else self.real
 
     def __repr__(self) -> str:
         return f"<unbuilt {self.cls.__name__}>" if self.unbuilt else f"<a {self.cls.__name__}>"
 
 
 _STRUCTURES = (tuple, list, slice, Expression)
+
+
+def _notices_isinstance(cls: type) -> bool:
+    """Whether asking for an instance's `__class__` may run the program's code."""
+    return not has_flag(cls, 1 << 8) and (
+        type(lookup(cls, "__getattribute__")) is not types.WrapperDescriptorType
+        or lookup(cls, "__class__") is not vars(object)["__class__"]
+    )
 
 
 class Shadow:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 import torch
 
-from emberjit.ir.arrays import DType, torch_dtype
+from emberjit.ir.arrays import Array, DType, torch_dtype
 from emberjit.ir.assumptions import Assumptions
 from emberjit.ir.nodes import Node, Operand, hint_of
 from emberjit.ir.sizes import Expression, hint
@@ -45,18 +45,27 @@ class Element(NamedTuple):
 
 
 class ArrayUse(Use):
-    """One call of a NumPy function, while its rule runs. `array` is the real result.
+    """One call of a NumPy function, while its rule runs. `array` is the real result,
+    and `arrays` has the real operands.
 
     A formula sets `flags` if the call can raise a floating-point flag, which then leaves an element
     of the result that is not finite; or else `failure`, for where it does. `carries` are the
     operands whose elements that are not finite all make the result so.
     """
 
-    __slots__ = ("array", "carries", "failure", "flags", "function")
+    __slots__ = ("array", "arrays", "carries", "failure", "flags", "function")
 
-    def __init__(self, assume: Assumptions, function: Any, array: Any, copies: bool) -> None:
+    def __init__(
+        self,
+        assume: Assumptions,
+        function: Any,
+        arrays: Mapping[Tensor, Array],
+        array: Any,
+        copies: bool,
+    ) -> None:
         super().__init__(assume, None, copies, is_method=False)
         self.function = function
+        self.arrays = arrays
         self.array = array
         self.flags = False
         self.failure: Value | None = None

@@ -121,7 +121,7 @@ def describe(
     if torch_dtype(real.dtype) is None or not real.size:
         return False
     copies = not any(np.may_share_memory(real, other) for other in given.arrays.values())
-    use = ArrayUse(assume, function, real, copies)
+    use = ArrayUse(assume, function, given.arrays, real, copies)
     rule = RULES.get(function)
     try:
         if rule is None or not accepts(rule, given.args, given.keywords):
@@ -166,8 +166,6 @@ def _view(call: Call, use: ArrayUse, view: View, base: Array) -> None:
     if real is not base:
         node = view.tensor()
         node.array = True
-    elif Expression in map(type, source.sizes + source.strides):
-        use.pin(source)
     call.results, call.fallible, call.lowering = (node,), False, Lowering(())
 
 
@@ -197,7 +195,7 @@ def _lower(use: ArrayUse, new: New, node: Tensor, errors: Errors) -> Lowering:
     value, target = new.formula(), node
     require(value.dtype is use.dtype)
     # A kernel cannot tell that a result has underflowed.
-    require("under" not in errors.watched or not (value.is_float and (use.flags or use.carries)))
+    require("under" not in errors.watched or not value.is_float)
     if new.filled_as is not None:
         require(real.flags.c_contiguous)
         target = View(node, new.filled_as, layouts.contiguous_strides(new.filled_as)).tensor()
@@ -221,7 +219,7 @@ def describe_store(call: Call, given: Given, assume: Assumptions) -> bool:
     What is assumed ensures that it cannot fail. `writes` stays empty if nothing would change.
     """
     array, key, value = given.args
-    use = ArrayUse(assume, operator.setitem, given.arrays[array], copies=False)
+    use = ArrayUse(assume, operator.setitem, given.arrays, given.arrays[array], copies=False)
     try:
         if type(key) is Tensor:
             _store_where(call, use, array, key, value)

@@ -75,8 +75,9 @@ def converted(use: ArrayUse, x: Tensor) -> Value:
         use.flags = True
         if not target.is_floating_point:
             # Out of range the answer depends on the processor, with or without a warning.
-            limits = torch.iinfo(target)
-            use.failure = ~((source >= float(limits.min)) & (source < float(limits.max)))
+            low, high = torch.iinfo(target).min - 1.0, torch.iinfo(target).max + 1.0
+            require(low < float(use.arrays[x].min()) and float(use.arrays[x].max()) < high)
+            use.failure = ~((source > low) & (source < high))
     return source.to(target)
 
 
@@ -97,6 +98,7 @@ def convert(
             require(type(item) is not Tensor and not sizes_of(item))
             keep_in_int64(use, item)
         return New(use.array.shape)
+    use.pin(x)
     return New(x.sizes, lambda: converted(use, x)) if use.copies else whole(x)
 
 

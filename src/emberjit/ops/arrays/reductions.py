@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from emberjit.ir.nodes import Operand
+from emberjit.ir.sizes import Size
 from emberjit.ir.tensors import Tensor
 from emberjit.ops.arrays.declarations import ArrayUse, array, declares
 from emberjit.ops.declarations import New, require
@@ -99,7 +100,7 @@ _declare_position("argmin", "minimum")
 def _average(items: Value, axes: Axes, less: Operand = 0) -> Value:
     """NumPy divides in float64."""
     total = items.reduce("add", axes)
-    count = numel([items.sizes[k] for k in axes]) - less
+    count: Size = numel([items.sizes[k] for k in axes]) - less
     return ((total + 0 if total is items else total).to(torch.float64) / count).to(items.dtype)
 
 

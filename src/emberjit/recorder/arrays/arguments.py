@@ -14,6 +14,7 @@ from emberjit.ir.tensors import Tensor
 from emberjit.ops.arrays.declarations import Element
 from emberjit.ops.arrays.description import Given
 from emberjit.recorder.arrays.inputs import array_node
+from emberjit.recorder.history import origin_key
 from emberjit.recorder.plain_data import TUPLES, bounds_of
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.sequences import all_items, new_tuple
@@ -65,6 +66,8 @@ class Arguments:
             operand = scalar_operand(tracer, value)
             return _Argument(operand, Element(real.dtype, operand), real)
         if cls is list or cls in TUPLES:
+            if _changes_length(tracer, value):
+                raise Unmodelled
             make = list if cls is list else tuple
             return _Argument(*map(make, self._sequence(all_items(tracer, value), depth + 1)))
         if cls is slice:
@@ -74,6 +77,14 @@ class Arguments:
             return _Argument(*[tracer.fix(value)] * 3)
         tracer.type_of(value)
         raise Unmodelled
+
+
+def _changes_length(tracer: Tracer, sequence: Value) -> bool:
+    """Taking a growing list apart would need a recording for each length."""
+    if sequence.node is None:
+        return False
+    key = origin_key(sequence.node), len
+    return tracer.history.observe(key, len(sequence.real)) is not None
 
 
 def names_dtype(value: Value) -> bool:

@@ -26,7 +26,9 @@ from emberjit.recorder.natives.operators import OPERANDS, Operator
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.table import models
 from emberjit.recorder.tracer import Tracer
-from emberjit.recorder.values import ATOMS, Value
+from emberjit.recorder.values import ATOMS, INTERNED, Value
+
+INTERNED.add(np.bool)
 
 _DISPATCHER = type(np.sum)
 _NUMERIC = frozenset((*NUMBERS, np.ndarray))

@@ -22,6 +22,7 @@ from emberjit.recorder.natives.numbers import COMPARISONS
 from emberjit.recorder.reasons import Cut, CutBefore, Unmodelled
 from emberjit.recorder.table import models
 from emberjit.recorder.tensors.operations import UNBOXED
+from emberjit.recorder.tensors.overrides import overridable
 from emberjit.recorder.tensors.state import PLAIN_TYPES, node_of, result_value, state_of
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import Value
@@ -49,7 +50,7 @@ def _is_unwatched(tracer: Tracer) -> bool:
     return not (state.shielded or state.watchers.intercepted)
 
 
-@models(TENSOR_METHODS.numpy)
+@overridable(TENSOR_METHODS.numpy)
 def to_array(tracer: Tracer, tensor: Value) -> Value:
     node = node_of(tracer, tensor)
     if not _is_unwatched(tracer) or not node.plain or node.requires_grad:
