@@ -15,6 +15,7 @@ class Case(NamedTuple):
 
 
 CASES = []
+TRANSFORMERS = "transformers.models.llama.modeling_llama"
 
 
 def case(*needs, watched=()):
@@ -55,32 +56,32 @@ def generates(trial, name, *, padding=0, **settings):
     trial.replays(*both, seed=3, **prompts(2, 9, padding=padding))
 
 
-@case("transformers")
+@case(TRANSFORMERS)
 def generate_sampling(trial):
     generates(trial, "LlamaForCausalLM", do_sample=True, top_k=20, top_p=0.9, temperature=0.8)
 
 
-@case("transformers")
+@case(TRANSFORMERS)
 def generate_beams(trial):
     generates(trial, "GPT2LMHeadModel", num_beams=3, num_return_sequences=2)
 
 
-@case("transformers")
+@case(TRANSFORMERS)
 def generate_left_padded(trial):
     generates(trial, "LlamaForCausalLM", padding=2)
 
 
-@case("transformers")
+@case(TRANSFORMERS)
 def generate_static_cache(trial):
     generates(trial, "LlamaForCausalLM", padding=2, cache_implementation="static")
 
 
-@case("transformers")
+@case(TRANSFORMERS)
 def generate_encoder_decoder(trial):
     generates(trial, "T5ForConditionalGeneration", num_beams=2)
 
 
-@case("transformers")
+@case(TRANSFORMERS)
 def generate_whole_loop(trial):
     """`generate` itself is jitted, with its logits processors and stopping criteria."""
     model = language_model()
@@ -96,7 +97,7 @@ def generate_whole_loop(trial):
     trial.replays(generate, jitted, seed=3, **prompts(2, 5, padding=2))
 
 
-@case("peft", "transformers", watched=("peft", "transformers", "torch.nn"))
+@case("peft", TRANSFORMERS, watched=("peft", "transformers", "torch.nn"))
 def peft_lora(trial):
     import peft
 
@@ -136,7 +137,7 @@ def peft_lora(trial):
     assert not any(torch.allclose(logits[i], logits[i + 1]) for i in range(4))
 
 
-@case("diffusers", watched=("diffusers", "torch.nn"))
+@case("diffusers.models.unets", watched=("diffusers", "torch.nn"))
 def diffusers_unet(trial):
     import diffusers
 

@@ -82,6 +82,8 @@ def bind(tracer: Tracer, attribute: Value, instance: Value | None, owner: type) 
             return attribute
         if not issubclass(instance.cls, tracer.fix(attribute).__objclass__):
             raise Unmodelled
+        if instance.cls is types.GetSetDescriptorType:
+            return Value(attribute.real.__get__(tracer.fix(instance)))
         return new_object(_BOUND_NATIVES[kind], __func__=attribute, __self__=instance)
     if kind in fields.DESCRIPTORS:
         if instance is None:
@@ -220,6 +222,13 @@ def _of_method(tracer: Tracer, owner: Value, name: str) -> Found:
     return Deferred(Value(getattr), [fields.get(tracer, owner, "__func__"), Value(name)])
 
 
+def _of_annotation(tracer: Tracer, owner: Value, name: str) -> Found:
+    """`list[int]` and `int | None` hand most other names on to a class."""
+    if name != "__args__" and (name != "__origin__" or owner.cls is not types.GenericAlias):
+        raise Unmodelled
+    return _of_instance(tracer, owner, name)
+
+
 def _thread_dict(tracer: Tracer, owner: Value) -> Value:
     """A thread's first look at it runs `__init__`, which a guard must not do."""
     if owner.unbuilt or not classes.inherits(tracer, owner.cls, "__init__", object.__init__):
@@ -236,6 +245,8 @@ def _of_thread(tracer: Tracer, owner: Value, name: str) -> Found:
 _NATIVE_LOOKUPS = {
     classes.slot_of(cls, classes.GETATTR_SLOT): find
     for cls, find in [
+        (types.GenericAlias, _of_annotation),
+        (types.UnionType, _of_annotation),
         (object, _of_instance),
         (type, _of_class),
         (types.ModuleType, _of_module),

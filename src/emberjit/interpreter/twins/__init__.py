@@ -5,10 +5,14 @@ A twin is only ever interpreted in place of its original; its frames are hidden 
 
 from emberjit.interpreter.twins import (
     containers,
+    copying,
+    detours,
     functions,
     generators,
     iterators,
+    ordering,
     protocols,
+    texts,
     tools,
 )
 from emberjit.interpreter.twins.table import TWINS, StandIn
@@ -17,9 +21,13 @@ __all__ = [
     "TWINS",
     "StandIn",
     "containers",
+    "copying",
+    "detours",
     "functions",
     "generators",
     "iterators",
+    "ordering",
     "protocols",
+    "texts",
     "tools",
 ]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import types
 from typing import Any
 
 import torch
 
+from emberjit.interpreter.twins.copying import UNCOPIED
 from emberjit.ir import torch_private
 from emberjit.recorder.mappings import HASHED_BY_IDENTITY
 from emberjit.recorder.natives import containers, operators
@@ -15,6 +17,7 @@ from emberjit.recorder.plain_data import TUPLES, compute
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.sequences import all_items, new_tuple
 from emberjit.recorder.table import MODELS, OPAQUE, PURE, TRANSPARENT, UNWRAPPED, models
+from emberjit.recorder.tensors import twins
 from emberjit.recorder.tensors.overrides import overridable
 from emberjit.recorder.tensors.state import PLAIN_TYPES, state_of
 from emberjit.recorder.tracer import Tracer
@@ -22,6 +25,7 @@ from emberjit.recorder.values import ATOMS, NONE, SINGLETONS, Value
 
 SINGLETONS.update((torch.dtype, torch.layout, torch.memory_format))
 ATOMS.update(SINGLETONS, (torch.device, torch.finfo, torch.iinfo))
+UNCOPIED.add(torch.dtype)
 TUPLES.add(torch.Size)
 HASHED_BY_IDENTITY.add(torch.Tensor.__hash__)
 operators.NUMERIC.update(PLAIN_TYPES)
@@ -46,6 +50,7 @@ OPAQUE.update(
     )
 )
 TRANSPARENT.add("torch._dynamo.decorators:graph_break")
+TRANSPARENT.add("torch._dynamo.decorators:mark_static_address")
 TRANSPARENT.add("torch._functorch.utils:unwrap_dead_wrappers")
 TRANSPARENT.add("torch._functorch.utils:unwrap_dead_wrappers.<locals>.<genexpr>")
 UNWRAPPED["torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn"] = "fn"
@@ -64,10 +69,33 @@ def float_limits(tracer: Tracer, dtype: Value) -> Value:
     return Value(torch.finfo(tracer.fix(dtype)))
 
 
+def _from_generator(tracer: Tracer, cls: type, items: Value) -> Value:
+    if items.cls is not types.GeneratorType:
+        raise Unmodelled
+    return tracer.apply(twins.from_items, [Value(cls), items])
+
+
+def _return_type(cls: Any) -> None:
+    @models(cls)
+    def make(tracer: Tracer, fields: Value) -> Value:
+        if not containers.is_plain_sequence(tracer, fields):
+            return _from_generator(tracer, cls, fields)
+        items = all_items(tracer, fields)
+        if len(items) != cls.n_fields:
+            raise Unmodelled
+        return new_tuple(items, cls)
+
+
+for _cls in torch.return_types.all_return_types:
+    _return_type(_cls)
+
+
 @models(torch.Size)
 def make_size(tracer: Tracer, sizes: Value) -> Value:
-    items = all_items(tracer, sizes) if containers.is_plain_sequence(tracer, sizes) else None
-    if items is None or any(tracer.type_of(item) is not int for item in items):
+    if not containers.is_plain_sequence(tracer, sizes):
+        return _from_generator(tracer, torch.Size, sizes)
+    items = all_items(tracer, sizes)
+    if any(tracer.type_of(item) is not int for item in items):
         raise Unmodelled
     return new_tuple(items, torch.Size)
 

@@ -1,0 +1,93 @@
+"""`copy.deepcopy` of a small structure of plain data, such as a model's configuration.
+
+The original keeps its memo by address, which no segment can know. Anything large, cyclic or with
+its own way of being copied is left to it.
+"""
+
+from __future__ import annotations
+
+import copy
+import copyreg
+import types
+from typing import Any
+
+from emberjit.bytecode.primitives import MISSING, is_subtype, lookup, natively
+from emberjit.interpreter.twins.table import twin_of
+
+HIDDEN_FRAMES = True
+_MOST_CONTAINERS = 32
+_MOST_ITEMS = 256
+
+# Types whose instances are their own copies. Torch adds its dtypes.
+UNCOPIED: set[type] = {types.NoneType, bool, int, float, complex, str, bytes, types.FunctionType}
+_INHERITED = ("__new__", "__reduce_ex__", "__reduce__", "__getstate__")
+_ABSENT = ("__deepcopy__", "__setstate__", "__getnewargs__", "__getnewargs_ex__", "__getattr__")
+
+
+def _is_uncopied(value: Any) -> bool:
+    return type(value) in UNCOPIED or is_subtype(type(value), type)
+
+
+def _state(instance: Any) -> Any:
+    return object.__getattribute__(instance, "__dict__")
+
+
+def _is_plain_instance(instance: Any) -> bool:
+    """The original notes a class's slots on it when it first meets it."""
+    cls = type(instance)
+    slots = vars(cls).get("__slotnames__")
+    if type(slots) is not list or slots or cls in copyreg.dispatch_table:
+        return False
+    return (
+        lookup(cls, "__dict__") is not MISSING
+        and all([lookup(cls, name) is lookup(object, name) for name in _INHERITED])
+        and all([lookup(cls, name) is MISSING for name in _ABSENT])
+        and not any([name in _state(instance) for name in _INHERITED + _ABSENT])
+        and getattr(instance, "__deepcopy__", None) is None
+    )
+
+
+def _is_plain(value: Any, visited: list[None]) -> bool:
+    if _is_uncopied(value):
+        return True
+    visited.append(None)
+    if len(visited) > _MOST_CONTAINERS:
+        return False
+    if type(value) not in (list, tuple, dict):
+        return _is_plain_instance(value) and _is_plain(_state(value), visited)
+    if len(value) > _MOST_ITEMS:
+        return False
+    for key in value if type(value) is dict else ():
+        if not _is_uncopied(key):
+            return False
+    for item in value.values() if type(value) is dict else value:
+        if not _is_plain(item, visited):
+            return False
+    return True
+
+
+def _copied(value: Any, memo: list[tuple[Any, Any]]) -> Any:
+    if _is_uncopied(value):
+        return value
+    for original, made in memo:
+        if original is value:
+            return made
+    if type(value) is dict:
+        made = {key: _copied(item, memo) for key, item in value.items()}
+    elif type(value) is list:
+        made = [_copied(item, memo) for item in value]
+    elif type(value) is tuple:
+        made = tuple([_copied(item, memo) for item in value])
+        if all([new is old for new, old in zip(made, value)]):
+            return value
+    else:
+        made = object.__new__(type(value))
+        if _state(value):
+            made.__dict__.update(_copied(_state(value), memo))
+    memo.append((value, made))
+    return made
+
+
+@twin_of(copy.deepcopy)
+def deep_copy(x: Any) -> Any:
+    return _copied(x, []) if _is_plain(x, []) else natively(copy.deepcopy, x)

@@ -1,0 +1,80 @@
+"""What other people's models found, each cut down to a few lines."""
+
+import copy
+import typing
+
+import pytest
+import torch
+from checking import assert_same
+from torch import nn
+
+import emberjit
+
+
+@pytest.mark.parametrize("container", [list, nn.ModuleList, "by name"])
+def test_module_chosen_by_tensor_data(container):
+    experts = [nn.Linear(2, 2) for _ in range(3)]
+    named = nn.ModuleDict({f"expert_{number}": each for number, each in enumerate(experts)})
+    listed = None if container == "by name" else container(experts)
+
+    def route(x, choice):
+        return (named[f"expert_{choice[0]}"] if listed is None else listed[choice[0]])(x)
+
+    jitted = emberjit.jit(route, strict=True)
+    with torch.no_grad():
+        for choice in [0, 1, 2, 1, 0, 2, 0]:
+            before = emberjit.stats(jitted).replayed
+            arguments = torch.ones(2), torch.tensor([choice])
+            assert_same(route(*arguments), jitted(*arguments))
+    assert emberjit.stats(jitted).replayed > before
+
+
+class Configuration:
+    def __init__(self):
+        self.dtype, self.sizes, self.labels = torch.float32, (2, 3), {0: "no", 1: "yes"}
+        self.layers = self.same_layers = ["full", "sliding"]
+        self.nested = ([1], int)
+
+    def __getattribute__(self, name):
+        return super().__getattribute__("sizes" if name == "shape" else name)
+
+
+def test_deep_copy_of_a_configuration_is_no_cut(check):
+    def step(x, configuration):
+        made = copy.deepcopy(configuration)
+        made.layers.append("added")
+        return x.new_ones(made.shape), made, made.sizes is configuration.sizes
+
+    check(step, torch.ones(2), Configuration(), recordings=1, cuts=0)
+
+
+def test_deep_copy_follows_changes_to_what_it_copies():
+    configuration, jitted = Configuration(), emberjit.jit(copy.deepcopy, strict=True)
+    for name, value in [
+        ("sizes", (4, 5)),
+        ("same_layers", ["full", "sliding"]),
+        ("weight", torch.ones(2)),
+        ("weight", configuration),
+        ("weight", None),
+        ("__deepcopy__", lambda memo: "its own way"),
+    ]:
+        setattr(configuration, name, value)
+        for _ in range(3):
+            expected, actual = copy.deepcopy(configuration), jitted(configuration)
+            assert_same((configuration, expected), (configuration, actual))
+
+
+def test_tuple_plus_changing_size_is_no_cut():
+    def flatten(x):
+        shape = (-1,) + x.shape[1:] + (1,)
+        return x.view(shape), shape
+
+    jitted = emberjit.jit(flatten, strict=True)
+    for columns in (3, 4, 5):
+        assert_same(flatten(torch.ones(2, columns)), jitted(torch.ones(2, columns)))
+    assert emberjit.stats(jitted).replayed and not emberjit.stats(jitted).cuts
+
+
+@pytest.mark.parametrize("annotation", [int | None, list[int]])
+def test_reading_an_annotation_is_no_cut(check, annotation):
+    check(lambda: (typing.get_args(annotation), typing.get_origin(annotation)), cuts=0)
