@@ -34,9 +34,15 @@ WORKER = Path(__file__).with_name("cpython_worker.py")
 def run_module(python, package, module, options):
     """The worker's report on each test: its name, verdict, mode and details."""
     command, environment = pythons.without_torch(python)
-    share = QUICK_SHARE if options.quick else 1
     with tempfile.TemporaryDirectory() as folder:
-        arguments = [WORKER, package, f"test_{module}", str(share), str(options.seed), options.k]
+        arguments = [
+            WORKER,
+            package,
+            f"test_{module}",
+            str(options.share),
+            str(options.seed),
+            options.k,
+        ]
         run = subprocess.run(
             [*command, *arguments],
             env=environment,
@@ -64,7 +70,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     current = f"{sys.version_info.major}.{sys.version_info.minor}"
     parser.add_argument("version", nargs="?", default=current, choices=pythons.VERSIONS)
-    parser.add_argument("--quick", action="store_true", help="a seeded sample of the tests")
+    parser.add_argument("--share", type=float, default=1, help="of the tests, as a seeded sample")
+    parser.add_argument("--quick", action="store_const", dest="share", const=QUICK_SHARE)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--modules", nargs="+", default=MODULES, help="names without `test_`")
     parser.add_argument("-k", default="", help="only the tests whose names match this pattern")
@@ -91,7 +98,7 @@ def main():
             print(f"test_{module}: {summary(counts)}", flush=True)
     print(f"Python {options.version}, {modules} modules: {summary(totals)}")
     # A sample is too small for a share: one known failure may fall into it.
-    allowed = max((totals["passed"] + totals["failed"]) * (1 - REQUIRED_SHARE), options.quick)
+    allowed = max((totals["passed"] + totals["failed"]) * (1 - REQUIRED_SHARE), options.share < 1)
     return int(not totals["passed"] or totals["fault"] > 0 or totals["failed"] > allowed)
 
 

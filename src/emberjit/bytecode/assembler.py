@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from types import CodeType
 from typing import Any, TypeAlias
 
-from emberjit.bytecode.program import RESUMABLE, Fixed, Handler, Instruction
+from emberjit.bytecode.program import RESUMABLE, Fixed, Handler, Instruction, Program, Span
 
 JUMPS = frozenset({"JUMP", "BRANCH", "BRANCH_IS"})
 
@@ -30,7 +30,7 @@ class Assembler:
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
-        self.line = code.co_firstlineno
+        self.span = Span(code.co_firstlineno, code.co_firstlineno, 0, 0)
         self.handler: tuple[Hashable, int | None, bool] | None = None
         self.keywords: tuple[str, ...] = ()
         # What precedes the making of a generator runs at the call, not at the first `next`.
@@ -38,13 +38,13 @@ class Assembler:
         self.preamble: Callable[[Any], Any] | None = None
         self._dropped: set[Hashable] = set()
         self._labels: dict[Hashable, int] = {}
-        self._emitted: list[tuple[str, tuple[Any, ...], int, Any]] = []
+        self._emitted: list[tuple[str, tuple[Any, ...], Span, Any]] = []
 
     def place(self, label: Hashable) -> None:
         self._labels[label] = len(self._emitted)
 
     def emit(self, name: str, *arguments: Any) -> None:
-        self._emitted.append((name, arguments, self.line, self.handler))
+        self._emitted.append((name, arguments, self.span, self.handler))
 
     def retract(self, name: str) -> tuple[Any, ...] | None:
         """Take back the last instruction and give its arguments, if it has this name."""
@@ -65,16 +65,17 @@ class Assembler:
         self.apply(function, *operands, drop=drop)
         self.emit("POP")
 
-    def finish(self) -> list[Instruction]:
+    def finish(self) -> Program:
         labels = self._labels
-        return [
+        instructions = [
             Instruction(
                 name,
                 (labels[arguments[0]], *arguments[1:]) if name in JUMPS else arguments,
-                line,
+                span.line,
                 None
                 if handler is None or handler[0] in self._dropped
                 else Handler(labels[handler[0]], handler[1], handler[2]),
             )
-            for name, arguments, line, handler in self._emitted
+            for name, arguments, span, handler in self._emitted
         ]
+        return Program(self.code, instructions, [each[2] for each in self._emitted], self.preamble)

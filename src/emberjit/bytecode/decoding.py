@@ -13,7 +13,7 @@ from types import CodeType
 from typing import Any
 
 from emberjit.bytecode.assembler import Assembler, Translations
-from emberjit.bytecode.program import Program, UnknownBytecodeError
+from emberjit.bytecode.program import Program, Span, UnknownBytecodeError
 
 VERSIONS = frozenset({(3, 11), (3, 12), (3, 13), (3, 14), (3, 15)})
 
@@ -56,9 +56,13 @@ def _decode(code: CodeType) -> Program:
         if entry is not None and entry.start <= source.offset:
             out.handler = entry.target, entry.depth, entry.lasti
         if source.positions is not None and source.positions.lineno:
-            out.line = source.positions.lineno
+            line, end_line, column, end_column = source.positions
+            columns = (
+                (0, 0) if column is None or end_column is None else (column + 1, end_column + 1)
+            )
+            out.span = Span(line or 0, end_line or line or 0, *columns)
         if source.opname not in translations:
             raise UnknownBytecodeError(f"{source.opname} in {code.co_qualname}")
         out.place(source.offset)
         translations[source.opname](out, source)
-    return Program(code, out.finish(), out.preamble)
+    return out.finish()

@@ -57,6 +57,21 @@ class Instruction(NamedTuple):
     handler: Handler | None
 
 
+class Span(NamedTuple):
+    """The source text of an instruction. Columns count from 1, and 0 stands for none."""
+
+    line: int
+    end_line: int
+    column: int
+    end_column: int
+
+
+def _names_in(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that code mentions, with that of the functions inside it."""
+    inner = (_names_in(constant) for constant in code.co_consts if type(constant) is CodeType)
+    return frozenset(code.co_names).union(*inner)
+
+
 class Program:
     """A decoded function body. It does not keep its code object alive.
 
@@ -67,9 +82,11 @@ class Program:
         self,
         code: CodeType,
         instructions: list[Instruction],
+        spans: list[Span],
         preamble: Callable[[Any], Any] | None = None,
     ) -> None:
         self.instructions = instructions
+        self.spans = spans
         self.preamble = preamble
         self.name = code.co_name
         self.qualname = code.co_qualname
@@ -83,6 +100,7 @@ class Program:
         cells = tuple(name for name in code.co_cellvars if name not in code.co_varnames)
         self.variables = code.co_varnames + cells + code.co_freevars
         self.free = len(code.co_freevars)
+        self.names = _names_in(code)
         self.cells = frozenset(code.co_cellvars + code.co_freevars)
 
     def __repr__(self) -> str:

@@ -101,27 +101,33 @@ class Machine(abc.ABC, Generic[V]):
 
     def variables(self, frame: Frame[V]) -> dict[str, V]:
         """What `locals()` shows."""
-        program = frame.program
         found: dict[str, V] = {}
-        for name, value in zip(program.variables, frame.variables):
-            # An inlined comprehension's variable may have the name, and the place, of a cell.
-            if value is not EMPTY and name in program.cells and self.is_instance(value, CellType):
-                value = self.read_cell(value)
-            if value is not EMPTY:
+        for index, name in enumerate(frame.program.variables):
+            if (value := self._variable(frame, index)) is not EMPTY:
                 found.setdefault(name, value)
         return found
 
+    def _variable(self, frame: Frame[V], index: int) -> V:
+        value, program = frame.variables[index], frame.program
+        if value is EMPTY or program.variables[index] not in program.cells:
+            return value
+        # An inlined comprehension's variable may have the name, and the place, of a cell.
+        return self.read_cell(value) if self.is_instance(value, CellType) else value
+
     def super_arguments(self, frame: Frame[V]) -> list[V]:
-        program, variables = frame.program, self.variables(frame)
-        if not program.positional:
+        names = frame.program.variables
+        if not frame.program.positional:
             raise self.failure(RuntimeError, "super(): no arguments")
-        if program.variables[0] not in variables:
+        instance = self._variable(frame, 0)
+        if instance is EMPTY:
             raise self.failure(RuntimeError, "super(): arg[0] deleted")
-        if "__class__" not in program.cells:
+        first_free = len(names) - frame.program.free
+        if "__class__" not in names[first_free:]:
             raise self.failure(RuntimeError, "super(): __class__ cell not found")
-        if "__class__" not in variables:
+        cls = self.read_cell(frame.variables[names.index("__class__", first_free)])
+        if cls is EMPTY:
             raise self.failure(RuntimeError, "super(): empty __class__ cell")
-        return [variables["__class__"], variables[program.variables[0]]]
+        return [cls, instance]
 
     def resume(self, frame: Frame[V], sent: V, *, error: V = EMPTY, default: V = EMPTY) -> V:
         """Run a generator's frame with a value sent or an exception thrown in; like `call`."""

@@ -14,7 +14,7 @@ from functools import partial
 from types import CodeType, FunctionType, TracebackType
 from typing import Any
 
-from emberjit.bytecode import Program
+from emberjit.bytecode.program import Program, Span
 from emberjit.interpreter.frames import Frame
 
 Stub = FunctionType
@@ -30,29 +30,37 @@ _set_handled = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
 )
 
 
-def _lines(offset: int, length: int) -> bytes:
-    """A table that puts all instructions `offset` lines below the first, with no columns."""
-    no_columns = bytes([0x80 | 13 << 3])
-    number, digits = abs(offset) << 1 | (offset < 0), []
-    while number >= 64:
-        number, digit = divmod(number, 64)
-        digits.append(64 | digit)
-    return no_columns + bytes([*digits, number]) + (no_columns + b"\0") * (length - 1)
+def _varints(*numbers: int) -> bytes:
+    digits = []
+    for number in numbers:
+        while number >= 64:
+            number, digit = divmod(number, 64)
+            digits.append(64 | digit)
+        digits.append(number)
+    return bytes(digits)
 
 
-def _placed(template: CodeType, program: Program, line: int) -> CodeType:
+def _line_table(first_line: int, span: Span, length: int) -> bytes:
+    """CPython's table of locations, which gives each of `length` code units the same span."""
+    long_form, offset = bytes([0x80 | 14 << 3]), span.line - first_line
+    rest = _varints(max(span.end_line - span.line, 0), span.column, span.end_column)
+    first = long_form + _varints(abs(offset) << 1 | (offset < 0)) + rest
+    return first + (long_form + _varints(0) + rest) * (length - 1)
+
+
+def _placed(template: CodeType, program: Program, span: Span) -> CodeType:
     return template.replace(
         co_flags=template.co_flags & ~_FUTURES | program.flags & _FUTURES,
         co_filename=program.file,
         co_firstlineno=program.first_line,
         co_name=program.name,
         co_qualname=program.qualname,
-        co_linetable=_lines(line - program.first_line, len(template.co_code) // 2),
+        co_linetable=_line_table(program.first_line, span, len(template.co_code) // 2),
     )
 
 
 def stub_for(frame: Frame[Any]) -> Stub:
-    place = frame.program, frame.current.line
+    place = frame.program, frame.program.spans[max(frame.position - 1, 0)]
     stub = FunctionType(_placed(_CALL, *place), frame.globals)
     vars(stub)["place"] = place
     return stub
@@ -105,6 +113,6 @@ def _is_ours(module: object) -> bool:
 
 def traceback_entry(stub: Stub, following: TracebackType | None) -> TracebackType:
     """The frame is a generator's. One that was called would keep ours alive, as its `f_back`."""
-    program, line = vars(stub)["place"]
-    frame = FunctionType(_placed(_IDLE, program, line), stub.__globals__)().gi_frame
-    return TracebackType(following, frame, 0, line)
+    program, span = vars(stub)["place"]
+    frame = FunctionType(_placed(_IDLE, program, span), stub.__globals__)().gi_frame
+    return TracebackType(following, frame, 0, span.line)

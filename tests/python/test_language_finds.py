@@ -1,0 +1,193 @@
+"""What CPython's own tests have found, one short program for each kind of fault."""
+
+import abc
+import gc
+import sys
+import traceback
+import unittest
+import weakref
+
+from programs import Programs, attempt, jit
+from test_language_generators import ticks
+
+
+class Borrower(int):
+    __add__ = int.__sub__
+    __eq__ = str.__eq__
+
+
+class Spy:
+    seen = []
+
+    def __getattribute__(self, name):
+        Spy.seen.append(name)
+        return 1
+
+
+class Forgetful:
+    def __getattribute__(self, name):
+        del Forgetful.__getattr__
+        raise AttributeError(name)
+
+
+class Hooked(abc.ABC):
+    accepts = False
+
+    @classmethod
+    def __subclasshook__(cls, other):
+        return cls.accepts
+
+
+class Endless:
+    __repr__ = object.__str__
+
+
+class Lonely:
+    def method(self):
+        return super()
+
+
+class Unclosable:
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return 1
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+class Finds(Programs):
+    def test_key_that_changes_across_a_native_call():
+        table, found = {"a": 1, "b": 2, "c": 3, "d": 4}, []
+        for key in table:
+            gc.isenabled()
+            found.append(table[key])
+        return found
+
+    def test_builtin_method_under_another_name():
+        return Borrower(5) + 2, attempt(lambda: Borrower(5) == "a")[0].partition("(")[0]
+
+    def test_getattr_is_found_before_getattribute_runs():
+        Forgetful.__getattr__ = lambda self, name: name
+        return Forgetful().missing
+
+    def test_instance_that_escapes_shares_its_keys():
+        made = Lonely()
+        made.first, made.itself = 1, made
+        return sys.getsizeof(vars(made)) > sys.getsizeof(dict(vars(made))), made.itself is made
+
+    def test_super_of_a_stranger():
+        return attempt(Lonely.method, 1)
+
+    def test_cycle_in_a_context_chain():
+        def loop():
+            try:
+                raise KeyError(1)
+            except KeyError as error:
+                error.__context__ = error
+                raise ValueError(2)
+
+        try:
+            loop()
+        except ValueError as error:
+            return error.__context__.__context__ is error.__context__
+
+    def test_raising_again_breaks_the_cycle_of_real_exceptions():
+        try:
+            try:
+                int("first")
+            except ValueError as first:
+                try:
+                    1 / 0
+                except ZeroDivisionError:
+                    raise first
+        except ValueError as error:
+            return error.__context__.__context__
+
+    def test_tracebacks_have_columns():
+        try:
+            [1, 2][0] + 1 / 0
+        except ZeroDivisionError as error:
+            (entry,) = traceback.extract_tb(error.__traceback__)
+        return entry.lineno, entry.colno, entry.end_colno
+
+    def test_code_that_inspects_a_generator_gets_a_real_one():
+        def inspecting():
+            generator = (x for x in "ab")
+            next(generator)
+            return generator.gi_frame.f_code.co_name, generator.gi_frame.f_locals["x"]
+
+        return inspecting()
+
+    def test_steps_of_an_async_generator():
+        generator = ticks([])
+        first = anext(generator)
+        first.send(None)
+        overlaps = [attempt(step.send, None) for step in (anext(generator), generator.aclose())]
+        results = overlaps, attempt(first.send, None), attempt(first.send, None)
+        closing = generator.aclose()
+        return results, closing.send(None), attempt(closing.send, None)
+
+
+class Effects(unittest.TestCase):
+    def test_coroutine_that_is_never_awaited_warns(self):
+        async def forgotten():
+            pass
+
+        jitted, _ = jit(lambda: forgotten() and None)
+        for _ in range(3):
+            with self.assertWarnsRegex(RuntimeWarning, "forgotten' was never awaited"):
+                jitted()
+
+    def test_failure_to_find_close_is_only_reported(self):
+        def delegating():
+            yield from Unclosable()
+
+        def run():
+            generator = delegating()
+            next(generator)
+            generator.close()
+
+        seen, (jitted, _) = [], jit(run)
+        self.addCleanup(setattr, sys, "unraisablehook", sys.unraisablehook)
+        sys.unraisablehook = lambda report: seen.append(report.exc_type)
+        jitted(), jitted()
+        self.assertEqual(seen, [KeyError, KeyError])
+
+    def test_recording_asks_an_object_nothing(self):
+        spy = Spy()
+        jitted, _ = jit(lambda: (spy.asked, [spy])[0])
+        Spy.seen.clear()
+        jitted(), jitted()
+        self.assertEqual(Spy.seen, ["asked", "asked"])
+
+    def test_subclass_hook_sees_earlier_writes(self):
+        def run():
+            Hooked.accepts = True
+            return issubclass(Lonely, Hooked)
+
+        self.assertTrue(jit(run)[0]())
+
+    def test_endless_recursion_of_natives(self):
+        with self.assertRaises(RecursionError):
+            jit(lambda: repr(Endless()), strict=False)[0]()
+
+    def test_recording_keeps_no_argument_alive(self):
+        def run(box):
+            try:
+                raise KeyError(box)
+            except KeyError as error:
+                gc.isenabled()
+                return len(error.args)
+
+        gc.disable()
+        self.addCleanup(gc.enable)
+        jitted, _ = jit(run)
+        for _ in range(3):
+            box = Lonely()
+            reference = weakref.ref(box)
+            jitted(box)
+            del box
+            self.assertIsNone(reference())
