@@ -1,5 +1,6 @@
 """The twins of `itertools` and of `operator`'s getters."""
 
+import collections
 import itertools
 import operator
 
@@ -59,3 +60,9 @@ def test_getters_run_the_programs_code_inline(check):
     getters = operator.itemgetter(0, -1), operator.attrgetter("__class__.__name__")
     caller = operator.methodcaller("count", 1)
     check(lambda items: [getter(items) for getter in (*getters, caller)], ITEMS, cuts=0)
+
+
+@pytest.mark.parametrize("cls", [dict, collections.OrderedDict])
+@pytest.mark.parametrize("keys", ["a", "ab"])
+def test_a_dict_that_shrinks_under_a_loop(check, cls, keys):
+    check(lambda table: [table.pop(key) for key in table], cls.fromkeys(keys, 1))

@@ -163,7 +163,7 @@ def compound(statement):
         form("range({} % 5)", VALUES),
         form("steps({})", VALUES),
         form("{}[:4]", LISTS),
-        form("{}.values()", DICTS),
+        form("list({}.values())", DICTS),
         form("(i for i, _ in zip({}, range(4)))", LISTS),
     )
     ending = st.sampled_from(["", "\n    if c > 1: break"])

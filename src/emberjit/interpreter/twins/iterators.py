@@ -85,6 +85,9 @@ class KeyIterator(Iterator):
         is_dict = isinstance(mapping, dict)
         if (dict.__len__(mapping) if is_dict else len(mapping)) != len(self.listed):
             if isinstance(mapping, OrderedDict):
+                if self.position == len(self.listed):  # it knows that it has given its last item
+                    self.position = None
+                    return MISSING
                 raise RuntimeError("OrderedDict mutated during iteration")
             raise RuntimeError(
                 f"{'dictionary' if is_dict else 'Set'} changed size during iteration"
@@ -321,6 +324,33 @@ class Filter(Iterator):
 
     def native(self) -> Any:
         return filter(self.test, self.iterator)
+
+
+@twin_of(iter)
+class Calling(Iterator):
+    """`iter(function, sentinel)`. Once it has ended, its function is None."""
+
+    __slots__ = ("function", "sentinel")
+    stands_for = type(iter(int, 0))
+
+    def __init__(self, function: Any, sentinel: Any, /) -> None:
+        if not callable(function):
+            natively(iter, function, sentinel)
+        self.function, self.sentinel = function, sentinel
+
+    def advance(self) -> Any:
+        if self.function is not None:
+            try:
+                item = self.function()
+            except StopIteration:
+                item = self.sentinel
+            if not (item is self.sentinel or self.sentinel == item):
+                return item
+            self.function = None
+        return MISSING
+
+    def native(self) -> Any:
+        return iter(()) if self.function is None else iter(self.function, self.sentinel)
 
 
 class Chain(Iterator):
