@@ -1,6 +1,7 @@
 """What other people's models found, each cut down to a few lines."""
 
 import copy
+import enum
 import typing
 
 import pytest
@@ -78,3 +79,51 @@ def test_tuple_plus_changing_size_is_no_cut():
 @pytest.mark.parametrize("annotation", [int | None, list[int]])
 def test_reading_an_annotation_is_no_cut(check, annotation):
     check(lambda: (typing.get_args(annotation), typing.get_origin(annotation)), cuts=0)
+
+
+class Mode(str, enum.Enum):  # noqa: UP042
+    SAMPLE = "sample"
+    BEAMS = "beams"
+
+
+def test_string_enum_as_a_key_is_no_cut(check):
+    scales = {Mode.SAMPLE: 2, "beams": 3}
+
+    def step(x, mode):
+        return x * scales[mode] + scales[Mode.BEAMS], {mode: 1, "sample": 2}, {mode}
+
+    check(step, torch.ones(2), Mode.SAMPLE, cuts=0)
+
+
+def test_union_in_place_is_no_cut(check):
+    def step(seen):
+        names = same = {"x", "mask"}
+        names |= {"labels"}
+        seen |= names
+        return names is same, "labels" in seen
+
+    check(step, {"cache"}, cuts=0)
+
+
+def test_binding_a_descriptor_by_hand_is_no_cut(check):
+    def step(configuration):
+        assign = object.__setattr__.__get__(configuration)
+        assign("sizes", Configuration.__getattribute__.__get__(configuration)("shape") * 2)
+
+    check(step, Configuration(), cuts=0)
+
+
+def test_named_results_of_torch_are_no_cut(check):
+    def step(x):
+        return x.max(-1).values + x.topk(1).indices
+
+    check(step, torch.randn(3, 3), cuts=0)
+
+
+def test_asking_about_process_groups_and_marking_addresses_is_no_cut(check):
+    def step(x):
+        torch._dynamo.mark_static_address(y := x + 1)
+        return y, dict(vars(y)), torch.distributed.is_initialized()
+
+    pytest.importorskip("torch._dynamo")
+    check(step, torch.ones(2), cuts=0)

@@ -21,10 +21,13 @@ WATCHED = ("transformers", "torch.nn")
 
 def run_architecture(architecture, trial):
     eager, jitted = trial.pair(architecture.build())
+    first, second = architecture.inputs(False), architecture.inputs(True)
     with torch.no_grad():
-        for second in (False, True):
-            trial.settles(eager, jitted, **architecture.inputs(second))
-        trial.replays(eager, jitted, **architecture.inputs(False))
+        trial.settles(eager, jitted, **first)
+        trial.settles(eager, jitted, **second)
+        trial.replays(eager, jitted, **first)
+        # Other data may route tokens to other experts, which takes a new recording.
+        trial.agree(eager, jitted, seed=1, **architecture.inputs(True))
 
 
 def main():

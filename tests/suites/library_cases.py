@@ -78,7 +78,7 @@ def generate_static_cache(trial):
 
 @case(TRANSFORMERS)
 def generate_encoder_decoder(trial):
-    generates(trial, "T5ForConditionalGeneration", num_beams=2)
+    generates(trial, "T5ForConditionalGeneration", num_beams=2, decoder_start_token_id=1)
 
 
 @case(TRANSFORMERS)

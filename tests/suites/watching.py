@@ -12,6 +12,7 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import CodeType
 
 import torch
 
@@ -24,7 +25,9 @@ from conformance.harness import difference, snapshot
 
 SECONDS_PER_CASE = 600
 # A stub frame has the file, name and globals of the frame that it stands for, but its own code.
-STUB_CODES = {(code.co_code, code.co_varnames) for code in (stubs._CALL, stubs._CALL_CONSTANT)}
+STUB_CODES = {
+    (code.co_code, code.co_varnames) for code in vars(stubs).values() if type(code) is CodeType
+}
 
 
 class Failure(Exception):

@@ -124,6 +124,15 @@ def _native_attribute(tracer: Tracer, descriptor: Any, instance: Value) -> Found
         return new_object(types.MappingProxyType, mapping=namespace)
     if descriptor.__name__ == "__dict__" and instance.cls is types.ModuleType:
         return Value(vars(tracer.fix(instance)))
+    # The members of a native named tuple are its items.
+    members = vars(descriptor.__objclass__)
+    if (
+        instance.unbuilt
+        and issubclass(instance.cls, tuple)
+        and members.get("n_unnamed_fields") == 0
+    ):
+        position = members["__match_args__"].index(descriptor.__name__)
+        return items_of(tracer, instance).item(tracer, Value(position))
     if fields.is_readable(descriptor):
         if issubclass(instance.cls, type):
             tracer.fix(instance)
@@ -319,6 +328,13 @@ def _is_hidden_part(tracer: Tracer, cls: type, name: str) -> bool:
     if tracer.frames[-1].hidden and found is not MISSING:
         return False
     return type(found) is not types.FunctionType or not hasattr(getattr(cls, "stands_for"), name)  # noqa: B009
+
+
+@models(*(vars(kind)["__get__"] for kind in (types.FunctionType, *_BOUND_NATIVES)))
+def bind_explicitly(tracer: Tracer, method: Value, instance: Value, owner: Value = NONE) -> Value:
+    if tracer.is_object(instance, None):
+        raise Unmodelled
+    return finish(tracer, bind(tracer, method, instance, tracer.type_of(instance)))
 
 
 @models(primitives.special)

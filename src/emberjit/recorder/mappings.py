@@ -7,23 +7,27 @@ tuple. Anything whose hash or equality runs Python is left to native calls.
 
 from __future__ import annotations
 
+import enum
 import operator
+import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from emberjit.bytecode.primitives import MISSING, lookup
-from emberjit.ir.nodes import Node, Operand, hint_of
-from emberjit.ir.predicates import lacks
+from emberjit.bytecode.primitives import MISSING, has_flag, lookup
+from emberjit.ir.nodes import Node, Operand, Slot, hint_of
+from emberjit.ir.predicates import are_strings, lacks
 from emberjit.ir.sizes import Expression
 from emberjit.recorder.reasons import LIMITS, Unmodelled
+from emberjit.recorder.restless import has_restless_length
 from emberjit.recorder.sequences import all_items
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import ATOMS, EMPTY, NONE, Shadow, Value, new_object
 
 # `__hash__` methods, beside `object`'s, under which an object equals only itself.
 HASHED_BY_IDENTITY: set[object] = set()
+_HASHED_AS_ATOMS = [(base.__hash__, base.__eq__) for base in (str, int)]
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,22 @@ def key_of(tracer: Tracer, value: Value) -> Hashable:
     if hashing is tuple.__hash__ and equality is tuple.__eq__:
         return tuple(_constant_key(tracer, item) for item in all_items(tracer, value))
     if hashing in HASHED_BY_IDENTITY or (hashing is object.__hash__ and equality is object.__eq__):
+        if not has_flag(cls, 1 << 8):
+            for name, method in (("__hash__", hashing), ("__eq__", equality)):
+                tracer.fix(tracer.load(method, lookup, cls, name))
         if issubclass(cls, type | int | str) and not value.unbuilt:
             return tracer.fix(value)  # type: ignore[no-any-return]
         shadow = tracer.shadow(value)
         shadow.keyed = True
         return shadow
+    if issubclass(cls, enum.Enum) and (hashing, equality) in _HASHED_AS_ATOMS:
+        return tracer.fix(value)  # type: ignore[no-any-return]
+    if not value.unbuilt and cls is types.MethodWrapperType:
+        if not value.fixed:
+            # It is a new object at each access.
+            tracer.type_of(value)
+            tracer.trace.guard(operator.eq, value.node, value.real)
+        return value.real  # type: ignore[no-any-return]
     if not value.unbuilt and cls is type(len):
         return tracer.fix(value)  # type: ignore[no-any-return]
     raise Unmodelled
@@ -97,6 +112,7 @@ class Entries:
         "known",
         "log",
         "mirror",
+        "moves",
         "read",
         "source",
         "unsteady",
@@ -110,6 +126,8 @@ class Entries:
         self.changed: dict[Any, Value] = {}
         self.log: list[tuple[Any, Value, Value]] = []
         self.mirror: set[Any] | None = set() if source is None and self.is_set else None
+        # The calls that have made the mirror, which a set of the same order is built with.
+        self.moves: list[tuple[Callable[..., Any], Any]] | None = []
         # Whether anything depends on all the keys, and whether a key is a run-time value.
         self.inspected = False
         self.unsteady = False
@@ -154,7 +172,12 @@ class Entries:
             if not _is_constant(filed):
                 self.mirror = None
             else:
-                (self.mirror.discard if value is EMPTY else self.mirror.add)(filed)
+                self.move(set.discard if value is EMPTY else set.add, filed)
+
+    def move(self, method: Callable[..., Any], argument: Any) -> None:
+        method(self.mirror, argument)
+        if self.moves is not None:
+            self.moves.append((method, argument))
 
     def _find(self, tracer: Tracer, filed: Any) -> Any:
         """The key in use that equals this one, where either may be a run-time value."""
@@ -167,12 +190,10 @@ class Entries:
             for key in present
             if type(key) is Changing or (changing and isinstance(key, int | float | str | bytes))
         ]
-        if len(rivals) > LIMITS.compared_keys or not isinstance(
-            _spell(filed)[1], int | float | str | bytes
-        ):
-            if changing:
-                raise Unmodelled
+        if not changing and not isinstance(filed, int | float | complex | str | bytes):
             return filed
+        if len(rivals) > LIMITS.compared_keys:
+            raise Unmodelled
         operand, real = _spell(filed)
         for rival in rivals:
             other, other_real = _spell(rival)
@@ -195,7 +216,11 @@ class Entries:
             return EMPTY
         container, exact = source.operand, source.cls is self.base
         contains = operator.contains if exact else lookup(self.base, "__contains__")
-        present = contains(source.real, real)
+        try:
+            present = contains(source.real, real)
+        except Exception:
+            # Another key has the same hash, and its `__eq__` has failed.
+            raise Unmodelled from None
         if source.fixed and self.base is frozenset and type(filed) is not Changing:
             if _is_constant(filed):
                 return NONE if present else EMPTY
@@ -244,6 +269,14 @@ class Entries:
             self.known = {}
         return Value(not source.real)
 
+    def is_restless(self, tracer: Tracer) -> bool:
+        """One that is in a slot is not counted: it may be the keywords of the program's calls."""
+        source = self.source
+        if self.known is not None or source is None or source.fixed:
+            return False
+        length, counted = lookup(self.base, "__len__")(source.real), type(source.node) is not Slot
+        return has_restless_length(tracer, source, length, counted=counted)
+
     def all(self, tracer: Tracer) -> dict[Any, tuple[Value, Value]]:
         if self.known is None:
             known = self._all_on_entry(tracer)
@@ -268,6 +301,7 @@ class Entries:
             listed = tracer.load(reals, listing, source.operand)
             if all(type(real) is str for real in reals):
                 tracer.trace.guard(operator.eq, listed.node, Value(reals).operand)
+                tracer.trace.guard(are_strings, listed.node)
                 keys = list(map(Value, reals))
             else:
                 listed.typed = True

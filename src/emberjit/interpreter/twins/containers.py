@@ -207,6 +207,11 @@ def update_set(self: set[Any], /, *iterables: Any) -> None:
             set.add(self, item)
 
 
+def united(left: set[Any], right: Any) -> set[Any]:
+    set.update(left, right)
+    return left
+
+
 @twin_of(set)
 def new_set(iterable: Any = (), /) -> set[Any]:
     return {*iterable}

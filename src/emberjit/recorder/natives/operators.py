@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from emberjit.interpreter.frames import EMPTY
-from emberjit.interpreter.twins import containers, protocols
+from emberjit.interpreter.twins import containers, iterators, protocols
 from emberjit.recorder import classes
 from emberjit.recorder.attributes import call_special
 from emberjit.recorder.calls import is_known
@@ -17,6 +17,7 @@ from emberjit.recorder.mappings import base_of, entries_of
 from emberjit.recorder.natives.numbers import COMPARISONS, arithmetic, negated
 from emberjit.recorder.plain_data import as_builtin, compute
 from emberjit.recorder.reasons import Unmodelled
+from emberjit.recorder.restless import is_restless
 from emberjit.recorder.sequences import all_items, items_of, new_list, new_tuple
 from emberjit.recorder.table import FAMILIES, models
 from emberjit.recorder.tracer import Tracer
@@ -87,6 +88,8 @@ def binary(tracer: Tracer, op: Operator, left: Value, right: Value, *, in_place:
     if left.cls in ATOMS and right.cls in ATOMS:
         return arithmetic(tracer, op.function, left, right)
     ours, theirs = tracer.type_of(left), tracer.type_of(right)
+    if issubclass(ours, iterators.View) or issubclass(theirs, iterators.View):
+        raise Unmodelled
     model = OPERANDS.get(ours) or OPERANDS.get(theirs)
     if model is not None and (result := model(tracer, op, left, right, in_place)) is not None:
         return result
@@ -141,6 +144,8 @@ def _on_builtins(
             return sequence
     if left.cls is dict and function is operator.or_ and (in_place or right.cls is dict):
         return tracer.apply(containers.updated if in_place else containers.merged, [left, right])
+    if in_place and left.cls is set and function is operator.or_ and right.cls in (set, frozenset):
+        return tracer.apply(containers.united, [left, right])
     if in_place and ours in (set, dict):
         raise Unmodelled
     if function is not operator.mod:
@@ -157,12 +162,14 @@ def _on_sequences(tracer: Tracer, function: Any, left: Value, right: Value) -> V
     is_list = issubclass(left.cls, list)
     if function is operator.mul and right.cls is int:
         items = all_items(tracer, left)
-        if len(items) * right.real > 100_000:
+        if len(items) * right.real > 100_000 or is_restless(tracer, right):
             raise Unmodelled
         items = items * tracer.fix(right)
     elif _family(right.cls) is not _family(left.cls):
         return None
     elif function is operator.add:
+        if any(items_of(tracer, side).is_restless(tracer) for side in (left, right)):
+            raise Unmodelled
         items = all_items(tracer, left) + all_items(tracer, right)
     elif function in COMPARISONS:
         sides = [new_tuple(all_items(tracer, side)) for side in (left, right)]
@@ -188,6 +195,9 @@ for _op in ARITHMETIC:
     _declare(_op, getattr(operator, f"__i{_op.method[2:]}"), in_place=True)
     _BY_METHOD[_op.reflected] = _op, True, False
     _BY_METHOD[f"__i{_op.method[2:]}"] = _op, False, True
+
+
+_declare(Operator(divmod, "divmod()", "__divmod__", "__rdivmod__"), divmod, in_place=False)
 
 
 def _is_builtin_operator(native: Any) -> bool:
@@ -216,6 +226,28 @@ def _builtin_operator(
 
 
 FAMILIES.append((_is_builtin_operator, _builtin_operator))
+
+
+def _compares_natives(method: Any) -> None:
+    """Native functions are equal when they have one definition and one `__self__`."""
+
+    @models(method)
+    def compare(tracer: Tracer, left: Value, right: Value) -> Value:
+        if tracer.type_of(right) is not left.cls:
+            if issubclass(right.cls, method.__objclass__):
+                raise Unmodelled
+            return Value(NotImplemented)
+        if left.unbuilt or right.unbuilt:
+            raise Unmodelled
+        result = method(left.real, right.real)
+        if left.fixed and right.fixed:
+            return boolean(result)
+        return tracer.load(result, method, left.operand, right.operand)
+
+
+for _cls in (types.BuiltinFunctionType, types.MethodWrapperType):
+    _compares_natives(vars(_cls)["__eq__"])
+    _compares_natives(vars(_cls)["__ne__"])
 
 
 def _unary(function: Callable[..., Any], method: str) -> None:
@@ -269,6 +301,9 @@ def negation(tracer: Tracer, value: Value) -> Value | None:
 @models(len)
 def length(tracer: Tracer, value: Value) -> Value:
     method = lookup(tracer, tracer.type_of(value), "__len__")
+    if method is EMPTY and value.cls is types.GeneratorType:
+        # Code that tries `len` first would otherwise hand the generator over to CPython.
+        raise tracer.failure(TypeError, "object of type 'generator' has no len()")
     if method is EMPTY or method.cls is types.WrapperDescriptorType:
         return call_special(tracer, value, "__len__")
     return tracer.apply(protocols.length, [value])

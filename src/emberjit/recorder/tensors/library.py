@@ -49,6 +49,10 @@ OPAQUE.update(
         "torch.distributed.distributed_c10d",
     )
 )
+TRANSPARENT.update(
+    f"torch.distributed.distributed_c10d:{name}"
+    for name in ("is_initialized", "_WorldMeta.WORLD", "_World.default_pg")
+)
 TRANSPARENT.add("torch._dynamo.decorators:graph_break")
 TRANSPARENT.add("torch._dynamo.decorators:mark_static_address")
 TRANSPARENT.add("torch._functorch.utils:unwrap_dead_wrappers")
