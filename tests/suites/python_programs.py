@@ -38,7 +38,7 @@ class Thing(Base):
     def __add__(self, n):
         return self.p + n
     def __repr__(self):
-        return f"Thing({vars(self)})"
+        return f"Thing({[(k, callable(v) or v) for k, v in vars(self).items()]})"
 
 class Slotted:
     __slots__ = ("p", "q")

@@ -111,16 +111,12 @@ class Expression:
     def __add__(self, other: Size) -> Size:
         if other == 0:
             return self
-        if other == 0:
-            return self
         terms = dict(self.terms)
         for atoms, k in terms_of(other):
             terms[atoms] = terms.get(atoms, 0) + k
         return _normal(terms)
 
     def __mul__(self, other: Size) -> Size:
-        if other in (0, 1):
-            return 0 if other == 0 else self
         if type(other) is int and other in (0, 1):
             return self if other else 0
         terms: dict[Monomial, int] = {}

@@ -16,9 +16,9 @@ from emberjit.bytecode import Program
 from emberjit.interpreter import plain, stubs
 from emberjit.interpreter.frames import EMPTY, Frame
 from emberjit.interpreter.twins import protocols
-from emberjit.ir.nodes import Constant, Location, Node, Operand, nodes_in
+from emberjit.ir.evaluation import Evaluator
+from emberjit.ir.nodes import Location, Node, Operand, nodes_in
 from emberjit.ir.segments import Exit, ExitKind, Segment, Snapshot
-from emberjit.ir.sizes import Expression
 from emberjit.ir.tensors import Tensor
 from emberjit.recorder import natives, snapshots  # noqa: F401  (importing fills the tables)
 from emberjit.recorder.aliasing import guard_distinctness
@@ -27,6 +27,7 @@ from emberjit.recorder.history import History, Lessons
 from emberjit.recorder.mappings import new_dict
 from emberjit.recorder.reasons import Fallback, GiveUp
 from emberjit.recorder.recorder import Recorder
+from emberjit.recorder.restless import result_hint
 from emberjit.recorder.trace import prune, use
 from emberjit.recorder.tracer import NativeCall
 from emberjit.recorder.values import NONE, Value
@@ -154,6 +155,8 @@ def _finish(recorder: Recorder) -> tuple[Builder, Segment, Sequence[Hashable]]:
             recorder.fix(call.function)
             variables = [builder.operand(new_dict(recorder.variables(frame))) for frame in shown]
         snapshot, slots, changing = snapshots.take(frames, builder)
+        if recorder.restless:
+            changing = [*changing, *recorder.restless, result_hint(len(slots))]
         exit = Exit(
             ExitKind.NATIVE_CALL,
             (tuple(slots), bound, handled, variables),
@@ -212,21 +215,10 @@ _NAMED = (
 
 
 def _evaluate(builder: Builder, result: Operand) -> Any:
-    reals = builder.reals
-
-    def real(operand: Operand) -> Any:
-        kind = type(operand)
-        if kind is Constant or kind is Expression:
-            return operand.hint
-        if kind is tuple or kind is list:
-            return kind(map(real, operand))
-        return reals[operand] if isinstance(operand, Node) else operand
-
-    for step in builder.steps:
-        assert callable(step.function)
-        keywords = {name: real(operand) for name, operand in step.keywords.items()}
-        reals[step] = step.function(*map(real, step.args), **keywords)
+    evaluator = Evaluator(builder.reals)
     try:
-        return real(result)
+        for step in builder.steps:
+            evaluator.perform(step)
+        return evaluator.value(result)
     finally:
-        reals.clear()
+        builder.reals.clear()

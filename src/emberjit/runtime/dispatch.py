@@ -34,7 +34,8 @@ class Dispatcher(Recordings):
             outcome = None
             try:
                 for replay in site.replays:
-                    value = (replay.check or self.guards_of(replay, site))(state)
+                    check = replay.check
+                    value = check(state) if check else self.check_first(replay, site, state)
                     if type(value) is tuple:
                         value = (replay.run or self.body_of(replay))(*value)
                         if value is not FAILED:

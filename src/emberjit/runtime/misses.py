@@ -11,7 +11,8 @@ from typing import Any
 
 from emberjit.ir import predicates
 from emberjit.ir.assumptions import same_value
-from emberjit.ir.nodes import Constant, Guard, Operand, Slot, Step
+from emberjit.ir.evaluation import Evaluator
+from emberjit.ir.nodes import Constant, Guard, Operand, Slot, Step, nodes_in
 from emberjit.ir.sizes import Expression
 from emberjit.ir.tensors import Tensor
 from emberjit.recorder.values import ATOMS
@@ -29,31 +30,35 @@ _PLAINER: dict[str, Any] = {
 }
 
 
-def describe(operand: Operand) -> str:
-    """An operand as an expression over the program's variables."""
+def describe(operand: Operand, room: float = 64) -> str:
+    """An operand as an expression over the program's variables, of about `room` steps at most."""
     if isinstance(operand, Slot):
         return operand.name
     if isinstance(operand, Tensor):
-        return describe(operand.origin) if operand.origin else "a computed tensor"
+        return describe(operand.origin, room) if operand.origin else "a computed tensor"
     if isinstance(operand, Step):
-        return operand.name or _describe_step(operand)
+        return operand.name or (_describe_step(operand, room) if room >= 1 else "...")
     if isinstance(operand, Expression):
-        return operand.spell(describe)
+        return operand.spell(lambda node: describe(node, room / 2))
     return _describe_object(operand.hint if isinstance(operand, Constant) else operand)
 
 
-def _describe_step(step: Step) -> str:
+def _describe_step(step: Step, room: float) -> str:
+    def part(operand: Operand) -> str:
+        return describe(operand, (room - 1) / max(1, len(list(nodes_in(step.args)))))
+
     function: Any = step.function
     field = getattr(function, "__self__", None)
     if isinstance(field, types.GetSetDescriptorType | types.MemberDescriptorType):
-        return f"{describe(step.args[0])}.{field.__name__}"
+        return f"{part(step.args[0])}.{field.__name__}"
     if function in (operator.getitem, dict.get) and is_name(step.args[1]):
-        owner = describe(step.args[0])
+        owner = part(step.args[0])
         if owner.endswith(".__dict__"):
             return f"{owner.removesuffix('.__dict__')}.{step.args[1]}"
+        return f"{owner}[{step.args[1]!r}]"
     if function is not contextvars.ContextVar.get:
         function = _PLAINER.get(getattr(function, "__name__", ""), function)
-    return spell_call(function, step.args, step.keywords, describe)
+    return spell_call(function, step.args, step.keywords, part)
 
 
 def _describe_object(value: Any) -> str:
@@ -61,7 +66,7 @@ def _describe_object(value: Any) -> str:
     if type(value) in ATOMS:
         return reprlib.repr(value)
     if type(value) in (tuple, list):
-        shown = [describe(item) for item in value[:6]] + ["..."] * (len(value) > 6)
+        shown = [describe(item, 4) for item in value[:6]] + ["..."] * (len(value) > 6)
         return f"({', '.join(shown)})"
     if type(value) is dict and type(name := value.get("__name__")) is str:
         return f"{name}.__dict__"
@@ -76,24 +81,11 @@ def _describe_object(value: Any) -> str:
     return f"<a {type(value).__name__}>"
 
 
-def _evaluate(operand: Operand, state: Sequence[Any]) -> Any:
-    if isinstance(operand, Slot):
-        return state[operand.index]
-    if isinstance(operand, Step) and callable(operand.function):
-        return operand.function(*(_evaluate(arg, state) for arg in operand.args))
-    if isinstance(operand, Expression):
-        values = {f"s{id(s.node)}": _evaluate(s.node, state) for s in operand.symbols()}
-        return eval(operand.spell(lambda node: f"s{id(node)}"), values)
-    if type(operand) in (tuple, list):
-        return type(operand)(_evaluate(item, state) for item in operand)
-    return operand.hint if isinstance(operand, Constant) else operand
-
-
-def _describe_miss(step: Step, state: Sequence[Any]) -> str:
+def _describe_miss(step: Step, evaluator: Evaluator) -> str:
     """For a step that failed, all those before it having passed."""
     function: Any = step.function
     if hasattr(function, "difference"):
-        index, text = function.difference(*(_evaluate(arg, state) for arg in step.args))
+        index, text = function.difference(*evaluator.value(step.args))
         text = text if index is None else f"{describe(step.args[index])} {text}"
     elif not step.args and type(step) is Guard:
         text = "grad mode, autocast, the default dtype or another of torch's settings changed"
@@ -102,7 +94,7 @@ def _describe_miss(step: Step, state: Sequence[Any]) -> str:
     else:
         text = f"{describe(step)} no longer holds"
         if function in _COMPARED:
-            found = _evaluate(step.args[0], state)
+            found = evaluator.value(step.args[0])
             found = type(found) if function is predicates.has_type else found
             text += f": it is now {_describe_object(found)}"
     is_about_one_line = step.location is not None and not hasattr(function, "difference")
@@ -111,19 +103,16 @@ def _describe_miss(step: Step, state: Sequence[Any]) -> str:
 
 def cause_of_miss(site: Site, state: Sequence[Any]) -> tuple[str | None, bool]:
     """What the nearest segment objects to, and whether that was a check and not a guard."""
-    nearest: tuple[float, Step] | None = None
+    nearest: tuple[float, list[Step]] | None = None
     for replay in site.replays:
-        if replay.check is None:
-            continue
-        failed = replay.check(state)
-        if type(failed) is tuple:
-            return "a check on the tensors' values, or on sizes computed from them, failed", True
         guards = replay.segment.guards
-        if nearest is None or failed / len(guards) > nearest[0]:
-            nearest = failed / len(guards), guards[failed]
+        failed = replay.check(state) if replay.check else Evaluator({}, state).first_failure(guards)
+        if type(failed) is not int:
+            return "a check on the tensors' values, or on sizes computed from them, failed", True
+        if guards and (nearest is None or failed / len(guards) > nearest[0]):
+            nearest = failed / len(guards), guards[: failed + 1]
     if nearest is None:
         return None, False
-    try:
-        return _describe_miss(nearest[1], state), False
-    except RecursionError:
-        return "a guard failed on a value at the end of a very long chain", False
+    evaluator = Evaluator({}, state)
+    evaluator.first_failure(nearest[1][:-1])
+    return _describe_miss(nearest[1][-1], evaluator), False

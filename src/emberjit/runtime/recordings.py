@@ -15,6 +15,7 @@ from typing import Any
 from emberjit.bytecode import program_of
 from emberjit.interpreter.frames import Status
 from emberjit.interpreter.twins import protocols
+from emberjit.ir.evaluation import Evaluator
 from emberjit.ir.nodes import Location
 from emberjit.ir.segments import ExitKind, FrameShape, Place, Snapshot
 from emberjit.recorder.history import Lessons
@@ -22,6 +23,8 @@ from emberjit.recorder.reasons import LIMITS, Fallback
 from emberjit.recorder.recording import Abandoned, Recorded, plain_frames, record
 from emberjit.runtime.misses import cause_of_miss
 from emberjit.runtime.sites import Planner, Replay, Site
+
+_MISSES_WITHOUT_CODE = 8
 
 _everything: weakref.WeakSet[Recordings] = weakref.WeakSet()
 # Held while recording and compiling, when none of the program's own code runs.
@@ -92,15 +95,21 @@ class Recordings:
                     gc.enable()
                 self.compile_seconds += time.perf_counter() - start
 
-    def guards_of(self, replay: Replay, site: Site) -> Any:
+    def check_first(self, replay: Replay, site: Site, state: Sequence[Any]) -> Any:
+        """`replay.check(state)` for guards that have no code yet. Many segments never fit again."""
         with self._compiling():
             try:
+                if replay.misses < _MISSES_WITHOUT_CODE:
+                    failed = Evaluator({}, state).first_failure(replay.segment.guards)
+                    if failed is not None:
+                        replay.misses += 1
+                        return failed
                 if replay.check is None:
                     replay.render_guards()
             except Exception as fault:
                 self.fall_back(Fallback.FAULT, replay.location, fault)
                 replay.check, site.closed = lambda state: 0, True
-        return replay.check
+        return replay.check(state)
 
     def body_of(self, replay: Replay) -> Any:
         with self._compiling():

@@ -56,6 +56,7 @@ class Replay:
         "kernels",
         "kind",
         "location",
+        "misses",
         "raising",
         "run",
         "segment",
@@ -67,6 +68,7 @@ class Replay:
         self.location = location
         self.cause = cause
         self.check: Any = None
+        self.misses = 0
         self.run: Any = None
         self.kernels: Sequence[Any] = ()
         self.inputs: list[Node] = []
