@@ -18,6 +18,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: test-python-programs test-architectures test-libraries
+.PHONY: test-opinfo test-modules test-tensor-programs
 .PHONY: test test-cpython test-pythons test-all demo lint conformance bench setup
 
 test: setup
@@ -42,6 +43,18 @@ test-libraries: $(LIBRARIES_VENV)/libraries.stamp
 # Random Python programs whose state changes between calls; ARGS is how many.
 test-python-programs: setup
 	cd tests && $(abspath $(BIN))/python -m suites.python_programs $(ARGS)
+
+# torch's OpInfo database; ARGS="--samples 2 --shard 1/4" takes a part of it.
+test-opinfo: setup
+	PYTHONPATH=tests $(BIN)/python -m suites.opinfo $(ARGS)
+
+# torch's database of modules, with and without gradients; ARGS as for test-opinfo.
+test-modules: setup
+	PYTHONPATH=tests $(BIN)/python -m suites.modules $(ARGS)
+
+# Random tensor programs with views and writes; ARGS="--count 500" runs fewer.
+test-tensor-programs: setup
+	PYTHONPATH=tests $(BIN)/python -m suites.tensor_programs $(ARGS)
 
 # Every test on the oldest and the newest torch too, each in an environment of several gigabytes.
 test-all: test

@@ -13,11 +13,10 @@ import itertools
 import random
 import sys
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from suites.tensor_comparison import Tally, chosen, compare, suite_options, tensors_in
+from suites.tensor_comparison import Tally, chosen, compare, suite_options, with_backward
 
 import emberjit
 
@@ -32,25 +31,13 @@ def forward(module: torch.nn.Module, args: Any, keywords: Any) -> Any:
     return module(*args, **keywords)
 
 
-def _with_backward(function: Callable[..., Any]) -> Callable[..., Any]:
-    def step(*args: Any) -> Any:
-        result = function(*args)
-        outputs = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
-        weights = [torch.linspace(0.5, 1.5, t.numel(), dtype=t.dtype).view(t.shape) for t in outputs]
-        if outputs:
-            torch.autograd.backward(outputs, weights)
-        return result
-
-    return step
-
-
 def _compare(sample: Any, cls: type, training: bool, gradients: bool) -> bool:
     made, given = sample.constructor_input, sample.forward_input
     module = cls(*made.args, **made.kwargs).train(training)
     if isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
         forward(module, given.args, given.kwargs)  # uninitialized parameters cannot be copied
     jitted = emberjit.jit(forward, strict=True)
-    through = _with_backward if gradients else torch.no_grad()
+    through = with_backward if gradients else torch.no_grad()
     return compare(forward, jitted, (module, given.args, given.kwargs), through=through)
 
 

@@ -112,7 +112,9 @@ def run_operation(name: str, info: Any, count: int, seed: int, tally: Tally) -> 
     groups: dict[str, list[Trial]] = {}
     with warnings.catch_warnings(action="ignore"):
         torch.default_generator.manual_seed(seed)
-        for dtype in [dtype for dtype in DTYPES if dtype in supported] or sorted(supported, key=str)[:1]:
+        for dtype in [dtype for dtype in DTYPES if dtype in supported] or sorted(
+            supported, key=str
+        )[:1]:
             groups[str(dtype)] = list(_trials(info, dtype, count))
         groups["errors"] = _error_trials(info)
     variants = {"": info.op, " method": info.method_variant, " in place": info.inplace_variant}

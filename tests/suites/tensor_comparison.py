@@ -30,7 +30,7 @@ def duplicate(tree: Any) -> Any:
     copies: dict[int, Any] = {}
 
     def tensor(original: torch.Tensor) -> torch.Tensor:
-        if original.layout is not torch.strided or original.is_quantized:
+        if original.layout is not torch.strided or original.is_quantized or original.is_meta:
             return original.detach().clone()
         storage = original.untyped_storage()
         storage = storages.setdefault(storage.data_ptr(), storage.clone())
@@ -85,10 +85,24 @@ def observe(function: Callable[..., Any], args: Sequence[Any], seed: int) -> dic
     return {
         "seen": snapshot(_shown({"result": result, "args": args})).tree,
         "offsets": [tensor.storage_offset() for tensor in strided],
-        "written": [tensor._version > 0 for tensor in given],
+        "versions": [t._version for t in (*given, *strided) if not t.is_inference()],
         "next draw": torch.randint(1 << 62, ()).item(),
         "grad mode": torch.is_grad_enabled(),
     }
+
+
+def with_backward(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Backpropagate unequal weights from whatever the function returns."""
+
+    def step(*args: Any) -> Any:
+        result = function(*args)
+        outputs = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
+        weights = [torch.arange(t.numel()).remainder(3).add(1).view(t.shape).to(t) for t in outputs]
+        if outputs:
+            torch.autograd.backward(outputs, weights)
+        return result
+
+    return step
 
 
 def compare(

@@ -2,6 +2,7 @@
 
 A program is Python source over a few tensors: views, writes in place, reductions and arithmetic in
 mixed dtypes. It is called at several sizes, on inputs with odd strides that may share memory.
+Where an input requires a gradient, a backward pass follows.
 Elements are small multiples of a half, so that the order of a sum changes nothing.
 
     PYTHONPATH=tests python -m suites.tensor_programs [--count 20000] [--seed 0]
@@ -18,11 +19,13 @@ from typing import Any, NamedTuple
 import hypothesis
 import torch
 from hypothesis import strategies as st
-from suites.tensor_comparison import Tally, compare, duplicate
+from suites.tensor_comparison import Tally, compare, duplicate, with_backward
 
 import emberjit
 
-DTYPES = ("float32", "float32", "float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool")
+# An input whose dtype is TRACKED is a float32 one that requires a gradient.
+TRACKED = "tracked"
+DTYPES = ("float32", TRACKED, "float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool")
 LAYOUTS: dict[str, Callable[[Callable[..., torch.Tensor], int, int], torch.Tensor]] = {
     "dense": lambda make, n, m: make(n, m),
     "transposed": lambda make, n, m: make(m, n).t(),
@@ -49,6 +52,7 @@ VIEWS = (
     *("{a}.diagonal()", "{a}.contiguous()", "{a}.detach()", "{a}.chunk(2, -1)[-1]"),
     *("{a}.narrow(-1, 0, {a}.size(-1) // 2)", "{a}.unfold(-1, 2, 1)", "{a}.split(2)[0]"),
     *("{a}.to({b}.dtype)", "{a}.movedim(0, -1)", "{a}[: len({b})]", "{a}.unbind(-1)[0]"),
+    *("{a}.data", "{a}.view(torch.uint8)[..., :1]", "{a}.as_subclass(torch.Tensor)"),
 )
 VALUES = (
     *("{a} + {b}", "{a} - {b}", "{a} * {b}", "{a} * {k}", "{a} + s", "s - {a}", "{a} / 2", "-{a}"),
@@ -71,6 +75,8 @@ WRITES = (
     *("{a}[{b} > 0] = {k}", "{a}.masked_fill_({b} < 0, 1)", "{a}[...] = {b} + {c}"),
     *("torch.add({b}, {c}, out={a})", "{a}[1:] += {b}[1:]", "{a}.logical_not_()"),
     *("{a}.index_fill_(0, torch.tensor([0]), {k})", "{a}.random_(2)"),
+    *("with torch.no_grad(): {a}.add_({b})", "{a}.unsqueeze_(0)", "{a}.transpose_(0, -1)"),
+    *("if {b}.sum() > 0: {a}.add_(1)", "{a}.data = {b}.to({a}.dtype) * 2"),
 )
 
 
@@ -107,7 +113,7 @@ def arguments(program: Program, rows: int, columns: int, number: int) -> list[An
     generator = torch.Generator().manual_seed(rows * 100 + columns)
     tensors: list[torch.Tensor] = []
     for layout, name in program.inputs:
-        dtype = getattr(torch, name)
+        dtype = torch.float32 if name == TRACKED else getattr(torch, name)
 
         def make(*sizes: int, dtype: torch.dtype = dtype) -> torch.Tensor:
             whole = torch.randint(-3, 4, sizes, generator=generator)
@@ -117,6 +123,7 @@ def arguments(program: Program, rows: int, columns: int, number: int) -> list[An
             tensors.append(ALIASES[layout](tensors[-1]))
         else:
             tensors.append(LAYOUTS.get(layout, LAYOUTS["dense"])(make, rows, columns))
+            tensors[-1].requires_grad_(name == TRACKED)
     return [number, *tensors]
 
 
@@ -149,7 +156,7 @@ def check_program(program: Program, tally: Tally) -> None:
     jitted = emberjit.jit(plain, strict=True)
     for call in program.calls:
         try:
-            replayed = compare(plain, jitted, arguments(program, *call))
+            replayed = compare(plain, jitted, arguments(program, *call), through=with_backward)
         except Exception as error:
             error.add_note(f"{source}\ninputs {program.inputs}, at {call} of {program.calls}")
             raise

@@ -4,6 +4,7 @@ import pytest
 import torch
 from tensors.replaying import check_inlined
 from torch.autograd import Function
+from torch.utils.checkpoint import checkpoint
 
 LOG = []
 
@@ -117,6 +118,26 @@ def test_function_agrees_with_eager(function, tracked):
 def test_function_without_gradients_needs_no_cut():
     make = lambda: (torch.randn(6),)  # noqa: E731
     check_inlined(lambda x: Scale.apply(x + 1, 2).sin(), make, log=LOG, cuts=0)
+
+
+def test_view_that_is_marked_dirty():
+    def program(x):
+        hidden = x.sin()
+        return InPlace.apply(hidden[1:4], 2), hidden
+
+    make = lambda: (torch.randn(6, requires_grad=True),)  # noqa: E731
+    check_inlined(program, make, around=with_backward)
+
+
+def test_reentrant_checkpoint_repeats_its_random_draws():
+    def block(x):
+        return torch.nn.functional.dropout(x * 2).sin()
+
+    def program(x):
+        return x, checkpoint(block, x + 1, use_reentrant=True)
+
+    make = lambda: (torch.randn(6, requires_grad=True),)  # noqa: E731
+    check_inlined(program, make, around=with_backward)
 
 
 def test_saved_output_that_is_changed_is_noticed():

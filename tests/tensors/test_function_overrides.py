@@ -79,7 +79,11 @@ PROGRAMS = {
     "metadata": lambda x, y: (x.size(0), x.size(dim=1), len(x), x.stride(), x.is_contiguous()),
     "lists": lambda x, y: (torch.cat([y, x], dim=1), torch.stack((y, x)), x.split(2), x.max(0)),
     "keywords": lambda x, y: (torch.add(y, other=x, alpha=2), torch.mul(y, y, out=x)),
-    "python": lambda x, y: (F.softmax(x, -1), F.layer_norm(y, (6,), x[0]), torch.einsum("ab->b", x)),
+    "python": lambda x, y: (
+        F.softmax(x, -1),
+        F.layer_norm(y, (6,), x[0]),
+        torch.einsum("ab->b", x),
+    ),
     "indexing": lambda x, y: (x[1:, None], y[x > 99], x[[0, 1]], [row for row in x]),
     "factories": lambda x, y: (torch.ones(2), torch.zeros_like(x), x.new_ones(2), torch.rand(2)),
     "operator library": lambda x, y: (torch.ops.aten.add(x, y), torch.ops.aten.sin.default(x)),
@@ -103,6 +107,30 @@ def test_callers_mode_sees_what_it_sees_in_eager(name, cls):
 def test_kernels_fuse_across_a_plain_subclass():
     jitted = check_inlined(lambda x, y: ((x + y) * 2).relu().tanh(), of(Signal), cuts=0)
     assert emberjit.stats(jitted).kernels == 1
+
+
+class Choosy(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func in (torch.add, torch.Tensor.mul) or func == torch.Tensor.shape.__get__:
+            LOG.append(func.__name__)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+class Weight(torch.nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        note(func, types, kwargs)
+        return super().__torch_function__(func, types, args, kwargs or {})
+
+
+@pytest.mark.parametrize("cls", [Logged, Choosy, Weight])
+def test_usual_overrides_need_no_cut(cls):
+    def program(x, y):
+        return torch.add(2 * x, y) / x.shape[0], x.max(0), x.T
+
+    program(*of(Signal)())  # fills a cache of torch's
+    check_inlined(program, of(cls), log=LOG, cuts=0)
 
 
 def test_guards_on_changing_sizes_are_not_seen():
@@ -186,6 +214,8 @@ def test_device_context_inside():
 def test_default_device_is_followed():
     program = lambda x, y: (str(torch.ones(3).device), (x + y).relu())  # noqa: E731
     jitted = check_inlined(program, of(torch.Tensor), cuts=0)
+    with torch.device("cpu"):
+        torch.ones(1)  # fills a cache of torch's
     args = of(torch.Tensor)()
     try:
         for device in "meta", "cpu":

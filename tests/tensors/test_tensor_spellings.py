@@ -15,6 +15,7 @@ aten = torch.ops.aten
         lambda x: aten.add.Scalar(x * 2, 2, 3) + aten.rsub.Scalar(x * 2, 1, 2),
         lambda x: aten.slice(aten.transpose.int(x, 0, 1), 0, 1, 3).mul_(2),
         lambda x: aten.sum.dim_IntList(aten.mul_(x, 2), [0], True) + aten.rand_like(x),
+        lambda x: (torch.result_type(x.long(), 0.5), torch.result_type(x.sum().double(), x)),
         lambda x: aten.max.dim(x + 1, 0),
         lambda x: (x.type(torch.int8), x.type("torch.IntTensor"), x.type(torch.DoubleTensor)),
         lambda x: (x.type(dtype=torch.float64) + 1, x.type(x.dtype) is x),

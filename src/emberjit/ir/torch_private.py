@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ TENSOR_METHODS: Any = torch._C.TensorBase
 FUNCTION_NAMESPACES: tuple[Any, ...] = tuple(
     getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_linalg", "_special", "_fft")
 )
-share_storage = torch._C._is_alias_of
+share_storage: Callable[[Any, Any], bool] = vars(torch._C)["_is_alias_of"]
 
 
 def operator_overloads(name: str) -> list[tuple[Any, list[torch.Tag]]]:
@@ -32,7 +33,7 @@ def has_cpu_autocast_rule(schema: Any) -> bool:
 # Advances the version counter of each tensor in a sequence, once for each time that it is listed.
 increment_versions: Any = torch._C._increment_version
 # `(sizes, strides, dtype)`, without the dispatcher. It is in the C extension and imports nothing.
-empty_strided_cpu: Any = torch._C._dynamo.guards._empty_strided_cpu
+empty_strided_cpu: Any = vars(torch._C._dynamo.guards)["_empty_strided_cpu"]
 
 # Native checks for guards. They are in the C extension too. `TensorGuards` compares types, dispatch
 # keys (with this thread's included and excluded ones), dtypes, devices, `requires_grad`, sizes and

@@ -426,6 +426,8 @@ _NATIVE_STORES: dict[int, Callable[[Tracer, Value, str, Value], Value]] = {
 
 def _change(tracer: Tracer, method: str, owner: Value, name: Value, *given: Value) -> Value:
     name_of(tracer, name)
+    if issubclass(owner.cls, StandIn) and not tracer.frames[-1].hidden:
+        raise Unmodelled
     setter = lookup(tracer, tracer.type_of(owner), method)
     if setter.cls is types.WrapperDescriptorType:
         return tracer.call(setter, [owner, name, *given], {})

@@ -11,7 +11,7 @@ from typing import Any
 
 from emberjit.bytecode import Program, UnknownBytecodeError, primitives, program_of
 from emberjit.interpreter.frames import Frame, Status, bind, is_hidden
-from emberjit.interpreter.twins import TWINS, generators, protocols
+from emberjit.interpreter.twins import TWINS, async_generators, protocols
 from emberjit.ir.nodes import Slot, Step
 from emberjit.recorder import classes, fields
 from emberjit.recorder.attributes import call_special
@@ -30,6 +30,8 @@ _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
 _HASHABLE_CALLABLES = (*_DESCRIPTORS, *_BOUND, types.FunctionType)
 _PURE_CLASSES = {*SCALARS, bool, types.NoneType}
+# Twins are entered past the limit on depth, unless they recurse with none of the program's code.
+_HIDDEN_DEPTH = 100
 _families: dict[object, General | None] = {}
 
 
@@ -115,7 +117,7 @@ def call_native(tracer: Tracer, native: Any, args: Args, keywords: Keywords) -> 
         try:
             return compute(tracer, native, _unwrapped(tracer, native, args), keywords)
         except Unmodelled:
-            if twin is None:
+            if twin is None and _family_of(native) is None:
                 raise
     if isinstance(twin, type):
         if not _fits(vars(twin)["__init__"], [Value(None), *args], keywords):
@@ -182,9 +184,15 @@ def has_flag(tracer: Tracer, cls: type, flag: int) -> bool:
 
 
 def inline(
-    tracer: Tracer, function: Value, args: Args, keywords: Keywords, *, prepared: bool = False
+    tracer: Tracer,
+    function: Value,
+    args: Args,
+    keywords: Keywords,
+    *,
+    prepared: bool = False,
+    opened: bool = False,
 ) -> Value:
-    """Enter a Python function. A call that would be a TypeError is made natively."""
+    """Enter a Python function, even an opaque one if `opened`. A TypeError is made natively."""
     if function.fixed and is_hidden(function.real.__globals__):
         real = function.real
         code, namespace = real.__code__, real.__globals__
@@ -205,9 +213,8 @@ def inline(
             )
             return tracer.call(tracer.read_cell(cell), args, keywords)
         if not is_hidden(namespace) and (
-            is_opaque(namespace.get("__name__"), code.co_qualname)
+            (not opened and is_opaque(namespace.get("__name__"), code.co_qualname))
             or not code.co_flags & inspect.CO_OPTIMIZED
-            or not INTERNALS.isdisjoint(code.co_names)
         ):
             raise Unmodelled
     try:
@@ -215,8 +222,10 @@ def inline(
     except UnknownBytecodeError:
         raise Unmodelled from None
     binding = bind(program, args, keywords)
-    if binding is None:
+    if binding is None or not (INTERNALS.isdisjoint(program.names) or is_hidden(namespace)):
         raise Unmodelled
+    if len(tracer.frames) > LIMITS.inlined_frames + _HIDDEN_DEPTH:
+        raise GiveUp(Fallback.DEPTH)
     is_deep = len(tracer.frames) > LIMITS.inlined_frames and not is_hidden(namespace)
     if is_deep or program in tracer.lessons.abandoned:
         tracer.fallback = Fallback.DEPTH if is_deep else Fallback.NO_TENSORS
@@ -224,6 +233,10 @@ def inline(
     variables = binding.named
     if not is_hidden(namespace):
         _name_arguments(program, variables)
+    if program.flags & inspect.CO_ASYNC_GENERATOR and tracer.fix(
+        tracer.load(async_generators.has_hooks(), async_generators.has_hooks)
+    ):
+        raise Unmodelled
     if program.preamble is not None and not prepared:
         return tracer.apply(protocols.start_expression, [function, Value(program.preamble), *args])
     if EMPTY in variables:
@@ -292,7 +305,8 @@ def _new_generator(tracer: Tracer, frame: Frame[Value], function: Value) -> Valu
     )
     generator.shadow.fields.update(function=function, gi_code=code, cr_code=code)
     if flags & inspect.CO_ASYNC_GENERATOR:
-        return new_object(generators.AsyncGenerator, body=generator)
+        progress = new_object(async_generators.Progress, closed=Value(False), running=Value(False))
+        return new_object(async_generators.AsyncGenerator, body=generator, progress=progress)
     return generator
 
 

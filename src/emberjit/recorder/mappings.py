@@ -360,9 +360,22 @@ def entries_of(tracer: Tracer, value: Value) -> Entries:
     return content
 
 
+def _replaces_finalized(entries: Entries, key: Value) -> bool:
+    """Whether a write may set off a `__del__`, whose changes the rest of the segment must see."""
+    if entries.source is None or entries.is_set or key.cls is not str:
+        return False
+    pending = entries.changed.get(key.real)
+    if pending is EMPTY:
+        return False
+    cls = type(dict.get(entries.source.real, key.real)) if pending is None else pending.cls
+    return type(lookup(cls, "__del__")) is types.FunctionType
+
+
 def store(tracer: Tracer, mapping: Value, key: Value, value: Value) -> None:
     """Set an entry, or for EMPTY delete one that is there, with the effect that goes with it."""
     entries = entries_of(tracer, mapping)
+    if _replaces_finalized(entries, key):
+        raise Unmodelled
     entries.put(tracer, key, value)
     if entries.source is None:
         return

@@ -19,7 +19,10 @@ class _Delegating(type):
     """torch reads its options from the class that it applies."""
 
     def __getattr__(cls, name: str) -> Any:
-        function, context, _ = _pending.call
+        call = getattr(_pending, "call", None)
+        if call is None:
+            raise AttributeError(name)
+        function, context, _ = call
         return (lambda: context) if name == CONTEXT_CLASS else getattr(function, name)
 
 

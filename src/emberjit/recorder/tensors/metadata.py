@@ -122,6 +122,19 @@ def type_name(tracer: Tracer, tensor: Value) -> Value:
     return Value(tensor.real.type())
 
 
+@overridable(torch.result_type)
+def result_type(tracer: Tracer, left: Value, right: Value) -> Value:
+    for value in (left, right):
+        if tracer.type_of(value) not in (bool, int, float):
+            node_of(tracer, value)
+        elif value.cls is int:
+            tracer.fix(value)  # one past 63 bits is unsigned, or refused
+    try:
+        return Value(torch.result_type(left.real, right.real))
+    except (RuntimeError, OverflowError):
+        raise Unmodelled from None
+
+
 def _history(name: str, fresh: Value) -> None:
     """No segment changes these on an input; a result that needs no gradient has none."""
     query = _MEMBERS[name].__get__

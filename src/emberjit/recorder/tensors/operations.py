@@ -14,9 +14,9 @@ from emberjit.ir.modes import switches
 from emberjit.ir.nodes import Guard, Operand, Step, nodes_in
 from emberjit.ir.tensors import Call, Tensor
 from emberjit.ir.torch_private import TENSOR_METHODS, OperatorOverload, OperatorPacket
-from emberjit.ops.natives import native_of
+from emberjit.ops.natives import Reading, native_of, reading
 from emberjit.recorder.plain_data import TUPLES, as_builtin, bounds_of
-from emberjit.recorder.reasons import Unmodelled
+from emberjit.recorder.reasons import LIMITS, Unmodelled
 from emberjit.recorder.sequences import all_items, new_list, new_tuple
 from emberjit.recorder.table import FAMILIES, models
 from emberjit.recorder.tensors import transactions
@@ -162,6 +162,25 @@ def _operate(
     return values[0] if values else NONE
 
 
+def _is_unsettled(tracer: Tracer, call: Call, given: Arguments, assumptions: Assumptions) -> bool:
+    """Whether keeping a call in the graph would take ever more recordings at this site.
+
+    One is needed for each number of pieces, and for each pattern of sizes 0, 1 and more among the
+    results of `nonzero` and its like.
+    """
+    history, native = tracer.history, native_of(call.function)
+    if call.unpacks and assumptions.conditions:
+        counts = history.count_values(("pieces", call.location), len(call.results))
+        if counts >= LIMITS.restless_values:
+            return True
+    return (
+        history.failed_checks >= LIMITS.failed_size_checks
+        and native is not None
+        and reading(native, given.reals, given.keyword_reals, False) is Reading.METADATA
+        and any(node is not None and node.memory.root is node for node in call.results)
+    )
+
+
 def _append(
     tracer: Tracer,
     state: TensorState,
@@ -173,8 +192,11 @@ def _append(
     """Add a call that has been made to the graph, unless a failure of it could not be undone."""
     assumptions, trace = Assumptions(), tracer.trace
     after = ops.describe(call, given.reals, given.keyword_reals, result, assumptions)
-    if after is None:
+    if after is None or _is_unsettled(tracer, call, given, assumptions):
         return False
+    # Autograd refuses some views once they have been written, and no guard tells which.
+    if state.modes.grad and any(n.requires_grad and n in state.written for n in given.tensors):
+        call.fallible |= any(node is not None and node.requires_grad for node in call.results)
     generators = given.generators
     if call.random and not generators:
         tensors = [node for node in (*call.results, *call.writes) if node is not None]

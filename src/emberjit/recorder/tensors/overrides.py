@@ -120,7 +120,10 @@ def _taken_over(
     positional = list(map(stand_ins.of, args))
     named = {name: stand_ins.of(value) for name, value in keywords.items()}
     route = probes.route_of(
-        native, positional, named if _passes_keywords(tracer, native, keywords) else None, watchers.level
+        native,
+        positional,
+        named if _passes_keywords(tracer, native, keywords) else None,
+        watchers.level,
     )
     if route is None:
         raise Unmodelled

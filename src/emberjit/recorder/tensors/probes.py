@@ -41,7 +41,7 @@ class _Probe:
 
 class _Declining(torch.Tensor):
     @classmethod
-    def __torch_function__(cls, *given: Any) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, *given: Any) -> Any:
         return NotImplemented
 
 

@@ -23,7 +23,7 @@ def span_of(tensor: Tensor) -> Size:
     return (last + 1) * tensor.dtype.itemsize
 
 
-def are_disjoint(written: int, tensors: Sequence[torch.Tensor], spans: Sequence[int]) -> bool:
+def are_disjoint(written: int, tensors: Sequence[Any], spans: Sequence[int]) -> bool:
     """Whether each of the first `written` tensors overlaps none of the others."""
     any_end = written_end = 0
     starts = [_start(t) if type(t) is np.ndarray else t.data_ptr() for t in tensors]

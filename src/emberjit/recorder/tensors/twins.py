@@ -13,6 +13,7 @@ from emberjit.interpreter.twins.table import StandIn, twin_of
 from emberjit.ir.torch_private import (
     ALL_DISABLED,
     DEVICE_MODE,
+    DISABLED_OVERRIDE,
     SUBCLASSES_DISABLED,
     DisableOverrides,
     DisableSubclassOverrides,
@@ -70,9 +71,7 @@ def hand_on_assignment(*parts: Any) -> None:
 class _Disabling(StandIn):
     __slots__ = ("previous",)
     least: int
-
-    def __init__(self) -> None:
-        self.previous = 0
+    previous: int
 
     def __enter__(self) -> None:
         self.previous = override_level()
@@ -108,6 +107,12 @@ class DisablingSubclasses(_Disabling):
         self.previous = 0
 
 
+@twin_of(DISABLED_OVERRIDE)
+def call_past_subclasses(function: Any, types: Any, args: Any = (), keywords: Any = None, /) -> Any:
+    with DisableSubclassOverrides():
+        return function(*args, **(keywords or {}))
+
+
 @twin_of(torch.device.__enter__)
 def enter_device(device: torch.device, /) -> torch.device:
     module = _modules.get(_DEVICE_MODULE) or natively(importlib.import_module, _DEVICE_MODULE)
@@ -118,6 +123,10 @@ def enter_device(device: torch.device, /) -> torch.device:
 @twin_of(torch.device.__exit__)
 def leave_device(device: torch.device, /, *details: object) -> None:
     pop_function_mode()
+
+
+def from_items(cls: Any, items: Any) -> Any:
+    return cls(tuple(items))
 
 
 def apply_function(cls: Any, context: Any, sets_up: bool, is_tracked: bool, *args: Any) -> Any:
