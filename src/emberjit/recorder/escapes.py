@@ -18,16 +18,17 @@ from emberjit.bytecode import primitives
 from emberjit.interpreter import plain, stubs
 from emberjit.interpreter.frames import EMPTY, Frame, Status
 from emberjit.interpreter.twins import StandIn
-from emberjit.ir.nodes import Node, Operand, Step
+from emberjit.ir.nodes import Constant, Node, Operand, Step
 from emberjit.ir.segments import Place
 from emberjit.recorder.mappings import Entries
 from emberjit.recorder.natives.library import token_for
 from emberjit.recorder.natives.objects import native_constructor
 from emberjit.recorder.reasons import Fallback, GiveUp
 from emberjit.recorder.sequences import Items
-from emberjit.recorder.values import FALSE, Shadow, Value
+from emberjit.recorder.values import FALSE, Shadow, Value, parts_of
 
 _MAX_DEPTH = 40
+_NESTING = (tuple, types.TracebackType)
 
 # Immutable native objects: how each is made, and from which of its fields.
 _CONSTRUCTORS: dict[type, tuple[Callable[..., Any], tuple[str, ...]]] = {
@@ -91,6 +92,9 @@ class Builder:
         return [self._operand(value) for value in values]
 
     def _build(self, shadow: Shadow) -> None:
+        if len(self._open) > _MAX_DEPTH and shadow.cls in _NESTING:
+            self._build_from_within(shadow)
+            return
         first = shadow not in self._open
         if (not first or len(self._open) > _MAX_DEPTH) and self._is_mutable(shadow):
             self.built[shadow] = self._empty(shadow)
@@ -105,6 +109,21 @@ class Builder:
         if first:
             self._open.discard(shadow)
 
+    def _build_from_within(self, outermost: Shadow) -> None:
+        """Without recursion, for tuples and tracebacks that nest to any depth."""
+        pending = [outermost]
+        while pending:
+            shadow = pending[-1]
+            inner = [
+                part.shadow
+                for part in parts_of(shadow)
+                if part is not EMPTY and part.unbuilt and part.cls in _NESTING
+                if part.shadow is not None and part.shadow not in self.built
+            ]
+            pending += inner
+            if not inner and pending.pop() not in self.built:
+                self._build_whole(shadow)
+
     def _is_mutable(self, shadow: Shadow) -> bool:
         cls = shadow.cls
         return not (
@@ -117,7 +136,11 @@ class Builder:
     def _build_mutable(self, shadow: Shadow) -> None:
         content = shadow.content
         parts = [] if content is None else self._all(content.parts())
-        self._all(shadow.fields.values())
+        namespace = self._own_dict(shadow)
+        for value in shadow.fields.values():
+            self._all(
+                namespace.content.parts() if namespace and value.shadow is namespace else [value]
+            )
         if shadow in self.built:
             self._fill(shadow)
         elif shadow.cls is list:
@@ -127,6 +150,13 @@ class Builder:
         else:
             self.built[shadow] = self._empty(shadow)
             self._fill(shadow)
+
+    def _own_dict(self, shadow: Shadow) -> Shadow | None:
+        """An instance's `__dict__`, if CPython can make it: its own are smaller and faster."""
+        value = shadow.fields.get("__dict__")
+        if value is None or not value.unbuilt or value.cls is not dict:
+            return None
+        return None if value.shadow in self.built or value.shadow in self._open else value.shadow
 
     def _empty(self, shadow: Shadow) -> Step:
         cls = shadow.cls
@@ -140,7 +170,9 @@ class Builder:
             self.step(list.extend, made, self._all(content.parts()))
         elif isinstance(content, Entries):
             parts = self._all(content.parts())
-            if content.mirror is not None:
+            if content.mirror is not None and content.moves is not None:
+                self.step(_make_moves, made, Constant(tuple(content.moves)))
+            elif content.mirror is not None:
                 self.step(set.update, made, set(content.mirror))
             elif content.is_set:
                 self.step(set.update, made, parts[::2])
@@ -157,7 +189,11 @@ class Builder:
             value = shadow.fields[key]
             if value is not EMPTY and key not in done:
                 descriptor = _native_descriptor(shadow.cls, key) if type(key) is str else key
-                self.step(descriptor.__set__, made, self._operand(value))
+                if key == "__dict__" and (namespace := self._own_dict(shadow)):
+                    self.built[namespace] = self.step(descriptor.__get__, made)
+                    self._fill(namespace)
+                else:
+                    self.step(descriptor.__set__, made, self._operand(value))
 
     def _build_whole(self, shadow: Shadow) -> None:
         """Its parts may lead back to it through something mutable, and build it first."""
@@ -203,7 +239,9 @@ class Builder:
         made = self.step(object.__new__, shadow.cls)
         self._set_fields(shadow, made)
         in_use = any(
-            frame.hidden and frame.variables and getattr(frame.variables[0], "shadow", 0) is shadow
+            frame.hidden
+            and frame.program.variables[:1] == ("self",)
+            and getattr(frame.variables[0], "shadow", 0) is shadow
             for frame in self._active
         )
         self.built[shadow] = made if in_use else self.step(getattr(shadow.cls, "native"), made)  # noqa: B009
@@ -270,6 +308,11 @@ def start_generator(
     function: Any, args: Any, extra: Any, extra_keywords: Any, /, **keywords: Any
 ) -> Any:
     return function(*args, *extra, **keywords, **(extra_keywords or {}))
+
+
+def _make_moves(members: set[Any], moves: Any) -> None:
+    for method, argument in moves:
+        method(members, argument)
 
 
 def _function(code: types.CodeType, namespace: dict[str, Any], closure: Any) -> Any:

@@ -22,6 +22,8 @@ class Lessons:
 
     strict: bool = False
     loop_heads: set[tuple[tuple[Program, int], ...]] = field(default_factory=set)
+    # The branches on changing numbers that have proved to be the tests of loops.
+    loop_tests: set[Hashable] = field(default_factory=set)
     abandoned: set[Program] = field(default_factory=set)
 
 
@@ -34,11 +36,21 @@ class History:
     def __init__(self) -> None:
         self._seen: dict[Hashable, tuple[int, ...]] = {}
         self._promoted: set[Hashable] = set()
+        self._relied_on: dict[Hashable, set[Hashable]] = {}
         # How many recordings were made because a segment's check had failed.
         self.failed_checks = 0
 
     def promote(self, key: Hashable) -> None:
         self._promoted.add(key)
+
+    def is_promoted(self, key: Hashable) -> bool:
+        return key in self._promoted
+
+    def count_values(self, key: Hashable, value: Hashable) -> int:
+        """Note that a recording needs an origin as a constant, and say how many it has been."""
+        values = self._relied_on.setdefault(key, set())
+        values.add(value)
+        return len(values)
 
     def observe(self, key: Hashable, value: object) -> Hashable | None:
         """None while an origin has always had this value.

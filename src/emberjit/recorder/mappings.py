@@ -368,7 +368,7 @@ def _replaces_finalized(entries: Entries, key: Value) -> bool:
     if pending is EMPTY:
         return False
     cls = type(dict.get(entries.source.real, key.real)) if pending is None else pending.cls
-    return type(lookup(cls, "__del__")) is types.FunctionType
+    return lookup(cls, "__del__") is not MISSING
 
 
 def store(tracer: Tracer, mapping: Value, key: Value, value: Value) -> None:

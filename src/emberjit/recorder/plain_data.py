@@ -16,6 +16,7 @@ from emberjit.recorder import fields
 from emberjit.recorder.classes import is_constant_class
 from emberjit.recorder.mappings import entries_of, new_mapping
 from emberjit.recorder.reasons import Unmodelled
+from emberjit.recorder.restless import is_restless
 from emberjit.recorder.sequences import all_items, new_list, new_tuple
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import ATOMS, NONE, Value, new_object
@@ -56,12 +57,20 @@ def data_of(tracer: Tracer, value: Value, depth: int = 0) -> tuple[Operand, Any]
     if cls is frozenset and not value.unbuilt:
         # One that was just made is another object on every call.
         is_new = not value.fixed and isinstance(value.node, Slot)
-        if not is_new and all(type(item) in ATOMS for item in value.real):
+        if (
+            not is_new
+            and not is_restless(tracer, value)
+            and all(type(item) in ATOMS for item in value.real)
+        ):
             return tracer.fix(value), value.real
     elif cls is set or cls is frozenset:
         if (mirror := entries_of(tracer, value).mirror) is not None:
-            return (made := cls(mirror)), made
-    elif cls in _OPAQUE_DATA or (cls is type and is_constant_class(value.real)):
+            return cls(mirror), mirror if cls is set else cls(mirror)
+    elif cls in _OPAQUE_DATA:
+        # A match that a native call has made is another object on every call.
+        if value.fixed or (cls is not re.Match and not is_restless(tracer, value)):
+            return tracer.fix(value), value.real
+    elif cls is type and is_constant_class(value.real):
         return tracer.fix(value), value.real
     raise Unmodelled
 
@@ -132,7 +141,7 @@ def constant_data(tracer: Tracer, real: Any) -> Value:
             value = NONE if cls is set else constant_data(tracer, real[key])
             entries.put(tracer, constant_data(tracer, key), value)
         if entries.mirror is not None:
-            entries.mirror = real
+            entries.mirror, entries.moves = real, None
         return made
     raise Unmodelled
 

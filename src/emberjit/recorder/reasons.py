@@ -20,12 +20,16 @@ class Limits:
     unrolled_tests: int = 8
     # A longer list or dict is not taken apart: what needs its items runs natively.
     container_items: int = 20_000
+    # A length or an index that has had so many values is restless: what needs it runs natively.
+    restless_values: int = 3
     # How many keys a changing key is compared with, before the lookup runs natively.
     compared_keys: int = 16
     # A tensor with more elements is not copied so that a write to it can be undone.
     undone_elements: int = 16_384
     # After this many failed checks at a site, NumPy itself looks for floating-point errors there.
     failed_checks: int = 6
+    # After this many, a call whose sizes come from data is a cut, so that guards see those sizes.
+    failed_size_checks: int = 2
 
 
 LIMITS = Limits()

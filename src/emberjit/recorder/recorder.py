@@ -18,11 +18,12 @@ from emberjit.interpreter.twins import generators, protocols
 from emberjit.recorder import fields
 from emberjit.recorder.calls import call_native, dispatch
 from emberjit.recorder.classes import is_subtype
+from emberjit.recorder.detours import take_detour
 from emberjit.recorder.history import History, Lessons
 from emberjit.recorder.mappings import entries_of, new_dict
 from emberjit.recorder.natives.objects import exception_fields, keywords_in
 from emberjit.recorder.reasons import LIMITS, Cut, CutBefore, Fallback, Unmodelled
-from emberjit.recorder.sequences import all_items, new_tuple
+from emberjit.recorder.sequences import items_of, new_tuple
 from emberjit.recorder.table import MODELS
 from emberjit.recorder.tracer import NativeCall, Tracer
 from emberjit.recorder.values import EMPTY, NONE, Value, new_object
@@ -116,8 +117,14 @@ class Recorder(Tracer):
         try:
             return dispatch(self, function, args, keywords)
         except Unmodelled:
+            return self._unmodelled(function, args, keywords)
+
+    def _unmodelled(
+        self, function: Value, args: Sequence[Value], keywords: Mapping[str, Value]
+    ) -> Value:
+        if not take_detour(self, function, args, keywords):
             self.native_call = NativeCall(function, args, keywords)
-            return EMPTY
+        return EMPTY
 
     def apply(self, function: Any, args: Sequence[Value]) -> Value:
         """Most instructions come here with a function that has a model, which needs no lookup."""
@@ -126,12 +133,14 @@ class Recorder(Tracer):
         try:
             return call_native(self, function, args, {})
         except Unmodelled:
-            self.native_call = NativeCall(Value(function), args, {})
-            return EMPTY
+            return self._unmodelled(Value(function), args, {})
 
     def call_unpacked(self, function: Value, args: Value, keywords: Value) -> Value:
         try:
-            positional, named = all_items(self, args), keywords_in(self, keywords)
+            # A native function takes any number of arguments at a cut, and loses nothing by it.
+            always = function.cls is not types.BuiltinFunctionType
+            positional = items_of(self, args).all(self, always=always)
+            named = keywords_in(self, keywords)
         except Unmodelled:
             self.native_call = NativeCall(Value(protocols.enter), [function, args, keywords], {})
             return EMPTY
@@ -144,7 +153,7 @@ class Recorder(Tracer):
         return is_subtype(self, self.type_of(value), cls)
 
     def items(self, value: Value) -> Sequence[Value]:
-        return all_items(self, value)
+        return items_of(self, value).all(self, always=True)
 
     def load_global(self, frame: Frame[Value], name: str) -> Value:
         if frame.hidden:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from emberjit.ir.nodes import Operand, hint_of
 from emberjit.recorder.reasons import LIMITS, Unmodelled
+from emberjit.recorder.restless import has_restless_length
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import Value, new_object
 
@@ -36,8 +37,18 @@ class Items:
             return Value(len(self.known))
         return tracer.size(tracer.scalar(self._entry_length(tracer)) + len(self.appended))
 
-    def all(self, tracer: Tracer) -> list[Value]:
+    def is_restless(self, tracer: Tracer, *, counted: bool = True) -> bool:
+        source = self.source
+        if self.known is not None or source is None or source.late:
+            return False
+        length = vars(self.base)["__len__"](source.real)
+        return has_restless_length(tracer, source, length, counted=counted)
+
+    def all(self, tracer: Tracer, *, always: bool = False) -> list[Value]:
+        """`always` is for where a native call would run the program's own code."""
         if self.known is None:
+            if not always and self.is_restless(tracer, counted=self.base is list):
+                raise Unmodelled
             length = self._entry_length(tracer)
             if length.real > LIMITS.container_items:
                 raise Unmodelled
@@ -56,12 +67,17 @@ class Items:
             return self._entry_item(tracer, position, required=True)
         if self.source is not None and self.base is tuple and type(position) is not int:
             return self._entry_item(tracer, position, required=True)
+        known = self.known
+        if known is None:
+            known = self.appended
+            if _is_negative(tracer, position):
+                entry = offset = position + len(known)
+            else:
+                entry, offset = position, position - tracer.scalar(self._entry_length(tracer))
+            if _is_negative(tracer, offset):
+                return self._entry_item(tracer, entry, required=True)
+            index = tracer.size(offset)
         position = tracer.fix(index)
-        if self.known is None and position < 0:
-            if -position <= len(self.appended):
-                return self.appended[position]
-            return self._entry_item(tracer, position + len(self.appended), required=True)
-        known = self.all(tracer)
         if not -len(known) <= position < len(known):
             raise Unmodelled
         return known[position]
@@ -97,6 +113,12 @@ class Items:
         if constant:
             self.read[position] = value
         return value
+
+
+def _is_negative(tracer: Tracer, size: Operand) -> bool:
+    if type(size) is int:
+        return size < 0
+    return tracer.decide(Value(size.hint < 0, tracer.trace.step(operator.lt, (size, 0))))
 
 
 def items_of(tracer: Tracer, value: Value) -> Items:

@@ -66,6 +66,7 @@ class Tracer(Machine[Value]):
         # How many instructions have run, and how many had at the last tensor operation.
         self.instructions = self.idle_since = 0
         self._tests: Counter[Hashable] = Counter()
+        self._outcomes: dict[Hashable, bool] = {}
         # What `restless` has found, for the next site to know from its first recording.
         self.restless: list[Hashable] = []
 
@@ -155,9 +156,22 @@ class Tracer(Machine[Value]):
             raise CutBefore(Cut.DATA)
         if loop is not None and not self.trace.has_guard(operator.is_, value.node, value.real):
             self._tests[loop] += 1
-            if self._tests[loop] > (LIMITS.unrolled_tests if trips is None else trips):
+            if trips is None:
+                trips = self._trips_allowed(loop, bool(value.real))
+            if self._tests[loop] > trips:
                 raise CutBefore(Cut.LOOP)
         return bool(self.fix(value))
+
+    def _trips_allowed(self, test: Hashable, outcome: bool) -> int:
+        """A test is a loop's if it is passed often, or has turned after different counts."""
+        count = self._tests[test]
+        has_turned = self._outcomes.setdefault(test, outcome) is not outcome
+        if count > LIMITS.unrolled_tests or (
+            has_turned and self.history.count_values(("trips", test), count) > 1
+        ):
+            self.lessons.loop_tests.add(test)
+        self._outcomes[test] = outcome
+        return 1 if test in self.lessons.loop_tests else LIMITS.unrolled_tests
 
     def is_object(self, value: Value, constant: object) -> bool:
         if value.fixed or value.unbuilt:

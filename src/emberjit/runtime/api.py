@@ -21,7 +21,7 @@ from emberjit.ir.tensors import Call
 from emberjit.ir.torch_private import is_tracing
 from emberjit.recorder.table import opaque
 from emberjit.runtime.dispatch import DISABLED, Dispatcher
-from emberjit.runtime.entries import coroutine_entry, function_entry
+from emberjit.runtime.entries import JittedObject, coroutine_entry, function_entry
 from emberjit.runtime.modules import COMPILED, jit_module
 from emberjit.runtime.recordings import reset_all
 
@@ -67,10 +67,12 @@ def jit(target: Any = _NOTHING, *, strict: bool = False) -> Any:
     entry = function_entry(target, dispatcher, _is_traced if _is_usable() else _always)
     if inspect.iscoroutinefunction(target):
         entry = coroutine_entry(entry)
+    elif inspect.ismethod(target) or not hasattr(type(target), "__get__"):
+        entry = JittedObject(entry, _jit_again, strict)
     jitted = functools.update_wrapper(entry, target, updated=())
     if not hasattr(target, "__name__"):
         jitted.__name__, jitted.__qualname__ = type(target).__name__, name
-    if isinstance(target, type(entry)):
+    if inspect.isfunction(target):
         vars(jitted).update(vars(target), __wrapped__=target)
     setattr(jitted, _DISPATCHER, dispatcher)
     return jitted

@@ -25,6 +25,27 @@ def function_entry(
     return jitted
 
 
+class JittedObject:
+    """What stands for a bound method, a partial or another callable object.
+
+    A function would bind as a method, and a deep copy of it would go on calling the original.
+    """
+
+    __wrapped__: Any
+
+    def __init__(self, entry: Callable[..., Any], again: Callable[..., Any], strict: bool) -> None:
+        self._entry, self._again, self._strict = entry, again, strict
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        return self._entry(*args, **keywords)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._again, (self.__wrapped__, self._strict)
+
+    def __repr__(self) -> str:
+        return f"<jitted {self.__wrapped__!r}>"
+
+
 def coroutine_entry(entry: Callable[..., Any]) -> Callable[..., Any]:
     """Frameworks ask whether a function is a coroutine function before they call it."""
 

@@ -11,7 +11,7 @@ import copyreg
 import types
 from typing import Any
 
-from emberjit.bytecode.primitives import MISSING, is_subtype, lookup, natively
+from emberjit.bytecode.primitives import MISSING, is_subtype, lookup
 from emberjit.interpreter.twins.table import twin_of
 
 HIDDEN_FRAMES = True
@@ -90,4 +90,5 @@ def _copied(value: Any, memo: list[tuple[Any, Any]]) -> Any:
 
 @twin_of(copy.deepcopy)
 def deep_copy(x: Any) -> Any:
-    return _copied(x, []) if _is_plain(x, []) else natively(copy.deepcopy, x)
+    # A call with a memo does not fit this twin: it is native, or takes a detour.
+    return _copied(x, []) if _is_plain(x, []) else copy.deepcopy(x, {})

@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 from emberjit.bytecode import refusals
+from emberjit.bytecode.intrinsics import is_iterable
 from emberjit.bytecode.primitives import MISSING, natively, special
 from emberjit.interpreter.twins.table import twin_of
 
@@ -87,6 +88,8 @@ def least(*args: Any, key: Any = None, default: Any = MISSING) -> Any:
 
 @twin_of(functools.reduce)
 def reduce(function: Any, iterable: Any, value: Any = MISSING, /) -> Any:
+    if not is_iterable(iterable):
+        return natively(functools.reduce, function, iterable)
     for item in iterable:
         value = item if value is MISSING else function(value, item)
     return natively(functools.reduce, function, ()) if value is MISSING else value

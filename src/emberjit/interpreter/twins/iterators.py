@@ -193,13 +193,23 @@ class Reversed(Iterator):
         self.sequence, self.position = sequence, len(sequence) - 1
 
     def advance(self) -> Any:
-        if 0 <= self.position < len(self.sequence):
-            self.position -= 1
-            return self.sequence[self.position + 1]
-        self.position = -1
-        return MISSING
+        position, self.position = self.position, -1
+        if position < 0:
+            return MISSING
+        try:
+            item = self.sequence[position]
+        except (IndexError, StopIteration):
+            return MISSING
+        self.position = position - 1
+        return item
+
+    def __length_hint__(self) -> int:
+        return self.position + 1 if 0 <= self.position < len(self.sequence) else 0
 
     def native(self) -> Any:
+        """A real one would ask the program's own sequence for its length again."""
+        if type(self.sequence) not in (list, tuple, str):
+            return self
         iterator: Any = reversed(self.sequence)
         iterator.__setstate__(self.position)
         return iterator

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -16,6 +16,29 @@ def twin_of(*natives: object) -> Callable[[F], F]:
     def register(twin: F) -> F:
         TWINS.update(dict.fromkeys(natives, twin))
         return twin
+
+    return register
+
+
+class Detour(NamedTuple):
+    """`function` takes a native and its arguments, and does what the native would.
+
+    It is used when an argument, or an item at most `depth` containers down, has one of `methods`
+    written in Python.
+    """
+
+    function: Callable[..., Any] | None
+    methods: tuple[str, ...]
+    depth: int
+
+
+DETOURS: dict[object, Detour] = {}
+
+
+def detour(methods: tuple[str, ...], *natives: object, depth: int = 0) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        DETOURS.update(dict.fromkeys(natives, Detour(function, methods, depth)))
+        return function
 
     return register
 

@@ -158,6 +158,18 @@ def combinations(iterable: Any, r: Any) -> Any:
     return combining(tuple(iterable), r)
 
 
+@tool(itertools.compress)
+def selecting(items: Any, selectors: Any) -> Items:
+    for item, selected in zip(items, selectors):
+        if selected:
+            yield item
+
+
+@twin_of(itertools.compress)
+def compress(data: Any, selectors: Any) -> Any:
+    return selecting(iter(data), iter(selectors))
+
+
 @tool(itertools.cycle)
 def cycling(items: Any) -> Items:
     saved = []
@@ -165,7 +177,7 @@ def cycling(items: Any) -> Items:
         saved.append(item)
         yield item
     while saved:
-        for item in saved:  # noqa: UP028
+        for item in saved:
             yield item
 
 

@@ -19,6 +19,7 @@ from emberjit.recorder.calls import inline
 from emberjit.recorder.mappings import entries_of, new_dict, new_mapping, store
 from emberjit.recorder.plain_data import TUPLES, as_builtin, bounds_of, compute
 from emberjit.recorder.reasons import Unmodelled
+from emberjit.recorder.restless import is_restless
 from emberjit.recorder.sequences import all_items, items_of, new_list, new_tuple
 from emberjit.recorder.table import PURE, models
 from emberjit.recorder.tracer import Tracer
@@ -67,6 +68,8 @@ def to_tuple(tracer: Tracer, source: Value) -> Value | None:
 
 @models(intrinsics.positional_arguments)
 def positional_arguments(tracer: Tracer, source: Value, function: Value) -> Value:
+    if source.cls is list and function.cls is not type(len):
+        return new_tuple(items_of(tracer, source).all(tracer, always=True))
     return to_tuple(tracer, source) or _as_written(
         tracer, intrinsics.positional_arguments, source, function
     )
@@ -100,13 +103,20 @@ def fixed_index(tracer: Tracer, index: Value) -> Any:
     index = as_builtin(tracer, index)
     if index.cls not in (int, bool) and index.real is not None:
         raise Unmodelled
+    if is_restless(tracer, index):
+        raise Unmodelled
     return tracer.fix(index)
 
 
 @models(list.__getitem__, tuple.__getitem__)
 def sequence_item(tracer: Tracer, sequence: Value, index: Value) -> Value:
     if index.cls is int:
-        return items_of(tracer, sequence).item(tracer, index)
+        stored = items_of(tracer, sequence)
+        if stored.known is not None and is_restless(tracer, index):
+            if not all(item.fixed and item.cls in ATOMS for item in stored.known):
+                raise Unmodelled
+            return compute(tracer, operator.getitem, [new_tuple(stored.known), index])
+        return stored.item(tracer, index)
     if index.cls is not slice:
         if classes.lookup(tracer, tracer.type_of(index), "__index__") is EMPTY:
             raise Unmodelled
@@ -122,8 +132,10 @@ def sequence_item(tracer: Tracer, sequence: Value, index: Value) -> Value:
 
 @models(list.__contains__, tuple.__contains__)
 def sequence_contains(tracer: Tracer, sequence: Value, wanted: Value) -> Value | None:
+    if wanted.cls not in ATOMS:
+        return None
     items = all_items(tracer, sequence)
-    if wanted.cls in ATOMS and wanted.cls is not float and all(i.cls in ATOMS for i in items):
+    if wanted.cls is not float and all(i.cls in ATOMS for i in items):
         return compute(tracer, operator.contains, [new_tuple(items), wanted], total=True)
     return None
 
@@ -234,7 +246,7 @@ def build_set(tracer: Tracer, *items: Value) -> Value:
 
 @models(dict.copy, OrderedDict.copy)
 def copy_dict(tracer: Tracer, source: Value) -> Value:
-    if source.cls not in (dict, OrderedDict):
+    if source.cls not in (dict, OrderedDict) or entries_of(tracer, source).is_restless(tracer):
         raise Unmodelled
     return _filled(tracer, source.cls, entries_of(tracer, source).all(tracer).values())
 
@@ -328,6 +340,8 @@ def _steady_pairs(tracer: Tracer, target: Value, source: Value) -> list[tuple[Va
 
 @models(dict.update)
 def update(tracer: Tracer, target: Value, source: Value) -> Value | None:
+    if source.cls is dict and entries_of(tracer, source).is_restless(tracer):
+        raise Unmodelled
     pairs = _steady_pairs(tracer, target, source)
     if pairs is None:
         return None
@@ -373,7 +387,9 @@ def update_members(tracer: Tracer, members: Value, source: Value) -> Value | Non
     theirs = source.real if source.fixed else entries_of(tracer, source).mirror
     if theirs is None or not all(type(item) in ATOMS for item in theirs):
         return None
-    entries.mirror.update(theirs)
+    entries.move(set.update, theirs)
+    if type(theirs) is not frozenset:
+        entries.moves = None
     for item in list(theirs):
         entries.put(tracer, Value(item), NONE)
     return NONE

@@ -55,6 +55,8 @@ def over_keys(tracer: Tracer, mapping: Value) -> Value:
 
 def _over_keys(tracer: Tracer, mapping: Value, part: str) -> Value:
     entries = entries_of(tracer, mapping)
+    if entries.is_restless(tracer):
+        raise Unmodelled
     entries.is_empty(tracer)
     keys = new_tuple(entries.keys(tracer))
     return new_object(

@@ -1,0 +1,57 @@
+"""Views, sets and keys behave as CPython's own do."""
+
+import enum
+import types
+
+import emberjit
+
+
+def test_views_compare_reverse_and_print(check):
+    def function(one, other):
+        compared = one.keys() == other.keys(), one.items() != other.items(), one.keys() == {"a"}
+        return compared, list(reversed(one.items())), str(one.keys()), f"{one.values()}"
+
+    check(function, {"a": 1}, {"a": 1})
+
+
+def test_set_keeps_its_order_across_a_cut(check):
+    def function():
+        members = {8, 0, 16, 3}
+        members.add(24)
+        members.discard(0)
+        print(end="")
+        return list(members)
+
+    check(function)
+
+
+def test_key_that_only_equals_a_string():
+    colour = enum.StrEnum("Colour", ["red"]).red
+    first_key = emberjit.jit(lambda table: next(iter(table)), strict=True)
+    assert [type(first_key({key: 0})) for key in ("red", "red", colour)][-1] is type(colour)
+
+
+def test_class_of_keys_gains_equality():
+    class Key:
+        pass
+
+    count = emberjit.jit(lambda one, other: len({one: 1, other: 2}), strict=True)
+    assert [count(Key(), Key()) for _ in range(2)] == [2, 2]
+    Key.__eq__, Key.__hash__ = lambda *_: True, lambda _: 0
+    assert count(Key(), Key()) == 1
+
+
+def test_finalizer_of_a_replaced_attribute_runs_at_once(check):
+    class Resource:
+        def __init__(self, log):
+            self.log = log
+
+        def __del__(self):
+            self.log.append("closed")
+
+    def function(owner, log):
+        owner.resource = Resource(log)
+        owner.resource = None
+        return len(log)
+
+    check(function, types.SimpleNamespace(), [])
