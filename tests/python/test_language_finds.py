@@ -2,6 +2,7 @@
 
 import abc
 import gc
+import operator
 import sys
 import traceback
 import unittest
@@ -14,6 +15,14 @@ from test_language_generators import ticks
 class Borrower(int):
     __add__ = int.__sub__
     __eq__ = str.__eq__
+
+    def __index__(self):
+        return 0
+
+
+class Agreeable:
+    def __eq__(self, other):
+        return True
 
 
 class Spy:
@@ -40,6 +49,17 @@ class Hooked(abc.ABC):
 
 class Endless:
     __repr__ = object.__str__
+
+
+class Measured:
+    asked = 0
+
+    def __len__(self):
+        self.asked += 1
+        return 3
+
+    def __getitem__(self, index):
+        return index
 
 
 class Lonely:
@@ -77,6 +97,23 @@ class Finds(Programs):
         made = Lonely()
         made.first, made.itself = 1, made
         return sys.getsizeof(vars(made)) > sys.getsizeof(dict(vars(made))), made.itself is made
+
+    def test_deeply_nested_tuples_escape():
+        nested = ()
+        for _ in range(400):
+            nested = (nested,)
+        return sys.getsizeof(nested)
+
+    def test_reversed_asks_for_the_length_once():
+        sequence = Measured()
+        backwards = reversed(sequence)
+        return next(backwards), sorted(frozenset(backwards)), sequence.asked
+
+    def test_index_of_an_int_is_its_value():
+        return operator.index(Borrower(1)), ["first", "second"][Borrower(1)]
+
+    def test_inherited_inequality_asks_for_equality():
+        return Agreeable() != Agreeable(), {1} != Agreeable()
 
     def test_super_of_a_stranger():
         return attempt(Lonely.method, 1)
@@ -169,6 +206,20 @@ class Effects(unittest.TestCase):
             return issubclass(Lonely, Hooked)
 
         self.assertTrue(jit(run)[0]())
+
+    def test_call_at_which_a_recording_is_given_up_sees_the_handled_exception(self):
+        def escaping():
+            def running():
+                try:
+                    raise KeyError
+                except KeyError:
+                    yield eval("__import__('sys').exception(), generator", None, vars(holder))[0]
+
+            holder = Lonely()
+            generator = holder.generator = running()
+            return repr(next(generator))
+
+        self.assertEqual(jit(escaping, strict=False)[0](), "KeyError()")
 
     def test_endless_recursion_of_natives(self):
         with self.assertRaises(RecursionError):

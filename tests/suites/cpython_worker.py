@@ -6,7 +6,7 @@ test method is jitted; unittest itself and the fixtures run as they are.
 
 import functools
 import gc
-import importlib
+import importlib.util
 import inspect
 import json
 import os
@@ -108,11 +108,9 @@ def in_child(function, case, seconds):
 
 
 def reports(package, name, share, seed, pattern):
-    # Where this build has only `test.support`, the modules come from an older version.
-    try:
-        importlib.import_module("test").__path__.append(package)
-    except ImportError:
-        sys.path.append(os.path.dirname(package))
+    # The package may be an older version's, of whose library nothing else must be seen.
+    spec = importlib.util.spec_from_file_location("test", os.path.join(package, "__init__.py"))
+    sys.modules["test"] = importlib.util.module_from_spec(spec)
     try:
         module = importlib.import_module(f"test.{name}")
     except Exception as error:

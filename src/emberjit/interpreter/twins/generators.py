@@ -34,6 +34,11 @@ def thrown_exception(kind: Any, value: Any = None, traceback: Any = None) -> Any
     return value
 
 
+def has_origin_tracking() -> bool:
+    """Whether coroutines note where they were made, for which they must be real."""
+    return sys.get_coroutine_origin_tracking_depth() > 0
+
+
 def warn_of_signature(name: str) -> None:
     if PARTS_ARE_DEPRECATED:
         message = (
