@@ -127,3 +127,30 @@ def test_asking_about_process_groups_and_marking_addresses_is_no_cut(check):
 
     pytest.importorskip("torch._dynamo")
     check(step, torch.ones(2), cuts=0)
+
+
+def over_experts_that_were_hit(x, choices):
+    for expert in choices.bincount(minlength=48).nonzero():
+        if expert[0] < 47:
+            (rows,) = torch.where(choices == expert[0])
+            x = x.index_add(0, rows, x[rows] * 0.5)
+    return x
+
+
+def over_all_experts(x, choices):
+    for expert in range(6):
+        (rows,) = torch.where(choices % 16 == expert)
+        x = x.index_add(0, rows, x[rows] * 0.5)
+    return x
+
+
+@pytest.mark.parametrize("layer", [over_experts_that_were_hit, over_all_experts])
+def test_routing_that_changes_on_every_call_settles(layer):
+    jitted, generator = emberjit.jit(layer, strict=True), torch.Generator().manual_seed(0)
+    for call in range(120):
+        if call == 100:
+            before = emberjit.stats(jitted).replayed
+        tokens = 2 + call * 7 % 60
+        arguments = torch.ones(tokens, 2), torch.randint(48, (tokens,), generator=generator)
+        assert_same(layer(*arguments), jitted(*arguments))
+    assert emberjit.stats(jitted).replayed >= before + 18

@@ -28,10 +28,11 @@ def case(*needs, watched=()):
     return register
 
 
-def language_model(name="LlamaForCausalLM"):
+def language_model(name="LlamaForCausalLM", **settings):
     from tiny_transformers import ARCHITECTURES
 
-    return next(each for each in ARCHITECTURES if each.model == name).build()
+    found = next(each for each in ARCHITECTURES if each.model == name)
+    return found._replace(settings=found.settings | settings).build()
 
 
 def prompts(batch, length, *, padding=0):
@@ -95,6 +96,17 @@ def generate_whole_loop(trial):
     for seed in range(3):
         trial.agree(generate, jitted, seed=seed, **prompts(2, 5, padding=2))
     trial.replays(generate, jitted, seed=3, **prompts(2, 5, padding=2))
+
+
+@case(TRANSFORMERS)
+def experts_in_a_loop(trial):
+    """Each expert that got a token is a trip of a Python loop, and the routing never repeats."""
+    model = language_model("MixtralForCausalLM", num_local_experts=8, num_hidden_layers=6)
+    model.set_experts_implementation("eager")
+    eager, jitted = trial.pair(model)
+    with torch.no_grad():
+        for call in range(30):
+            (trial.agree if call < 27 else trial.replays)(eager, jitted, **prompts(1, 6 + call % 9))
 
 
 @case("peft", TRANSFORMERS, watched=("peft", "transformers", "torch.nn"))
