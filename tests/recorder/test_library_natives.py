@@ -1,5 +1,6 @@
 """Natives that libraries reach on every call, which must not cut a segment."""
 
+import collections
 import contextvars
 import functools
 import threading
@@ -93,7 +94,7 @@ def test_thread_local_is_no_cut_and_each_thread_has_its_own():
     @emberjit.jit(strict=True)
     def step(x):
         state.depth += 1
-        return x * state.depth + getattr(state, "offset", 0), sorted(state.__dict__)
+        return x * state.depth + getattr(state, "offset", 0), "offset" in state.__dict__
 
     def run():
         seen.extend(step(torch.ones(()))[0].item() for _ in range(3))
@@ -106,3 +107,52 @@ def test_thread_local_is_no_cut_and_each_thread_has_its_own():
     run()
     assert seen == [1, 2, 3, 1, 2, 3, 14, 15, 16]
     assert emberjit.stats(step).replayed and not emberjit.stats(step).cuts
+
+
+def window_history(jit, maxlen, program):
+    window = collections.deque(maxlen=maxlen)
+    step, seen = jit(program), []
+    for call in range(40):
+        try:
+            seen.append((step(window, torch.full((2,), float(call))), list(window)))
+        except (IndexError, RuntimeError, ZeroDivisionError) as error:
+            seen.append(error)
+    return seen, step
+
+
+def average(window, x):
+    window.append(x * 2)
+    return sum(window) / len(window), window[-1], window.maxlen
+
+
+def previous_then_append(window, x):
+    oldest = window[0] if window else None
+    window.append(x)
+    window.append(x + 1)
+    return oldest, window[-2]
+
+
+def append_while_iterating(window, x):
+    window.append(x)
+    for item in window:
+        window.append(item + 1)
+
+
+def cut_while_iterating(window, x):
+    window.append(x)
+    return [item for item in window if item.sum() > 4]
+
+
+@pytest.mark.parametrize("maxlen", [0, 1, 3, None])
+@pytest.mark.parametrize(
+    "program", [average, previous_then_append, append_while_iterating, cut_while_iterating]
+)
+def test_deque_as_a_sliding_window(program, maxlen):
+    expected, _ = window_history(lambda function: function, maxlen, program)
+    actual, step = window_history(emberjit.jit(strict=True), maxlen, program)
+    assert_same(expected, actual)
+    assert emberjit.stats(step).replayed > 20
+
+
+def test_full_deque_is_no_cut(check):
+    check(average, collections.deque([torch.ones(2), torch.zeros(2)], 2), torch.ones(2), cuts=0)

@@ -21,6 +21,7 @@ from emberjit.interpreter.twins import StandIn
 from emberjit.ir.nodes import Constant, Node, Operand, Step
 from emberjit.ir.segments import Place
 from emberjit.recorder.mappings import Entries
+from emberjit.recorder.natives.deques import DequeIterator
 from emberjit.recorder.natives.library import token_for
 from emberjit.recorder.natives.objects import native_constructor
 from emberjit.recorder.reasons import Fallback, GiveUp
@@ -334,5 +335,6 @@ _SPECIAL: dict[type, tuple[Callable[..., Any], tuple[str, ...]]] = {
     functools.partial: (_partial, ("func", "args", "keywords")),
     types.BuiltinMethodType: (_bound, ("__func__", "__self__")),
     types.MethodWrapperType: (_bound, ("__func__", "__self__")),
+    DequeIterator: (DequeIterator, ("deque", "position")),
     contextvars.Token: (token_for, ("variable", "value", "used")),
 }

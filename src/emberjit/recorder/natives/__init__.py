@@ -3,6 +3,7 @@
 from emberjit.recorder.natives import (
     caches,
     containers,
+    deques,
     iteration,
     library,
     numbers,
@@ -10,4 +11,13 @@ from emberjit.recorder.natives import (
     operators,
 )
 
-__all__ = ["caches", "containers", "iteration", "library", "numbers", "objects", "operators"]
+__all__ = [
+    "caches",
+    "containers",
+    "deques",
+    "iteration",
+    "library",
+    "numbers",
+    "objects",
+    "operators",
+]

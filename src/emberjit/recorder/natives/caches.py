@@ -74,7 +74,8 @@ def cached(wrapper: object, names: tuple[str, ...], *values: Any) -> Any:
         key += tuple(map(type, values))
     elif len(key) == 1 and type(key[0]) in (int, str):
         key = key[0]
-    found = ctypes.py_object.from_address(address + layout.entries).value.get(key, UNCACHED)
+    entries: Any = ctypes.py_object.from_address(address + layout.entries).value
+    found = entries.get(key, UNCACHED)
     if type(found) is layout.link:
         return ctypes.py_object.from_address(id(found) + layout.result).value
     return found

@@ -146,7 +146,7 @@ def following(tracer: Tracer, iterator: Value, default: Value = EMPTY) -> Value:
             return tracer.apply(cls.advance, [iterator])
         return tracer.apply(iterators.advance_or_default, [iterator, default])
     method = lookup(tracer, cls, "__next__")
-    if method is EMPTY or method.cls is types.WrapperDescriptorType:
+    if method is EMPTY or (method.cls is types.WrapperDescriptorType and not iterator.unbuilt):
         raise Unmodelled
     if default is EMPTY:
         return call_special(tracer, iterator, "__next__")
