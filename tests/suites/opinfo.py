@@ -2,12 +2,14 @@
 
 Each sample runs alone and between two pointwise operations, with contiguous inputs and without.
 Several samples share one jitted function, so that their sizes and numbers become run-time values.
+With --overridden, a subclass or a mode logs every torch call, and the logs must agree too.
 
     PYTHONPATH=tests python -m suites.opinfo [-k add,linalg] [--samples 4] [--shard 1/2]
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import random
@@ -18,6 +20,8 @@ from typing import Any, NamedTuple
 
 import torch
 from suites.tensor_comparison import Tally, chosen, compare, suite_options, tensors_in
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 import emberjit
 
@@ -25,6 +29,7 @@ DTYPES = torch.float32, torch.bfloat16, torch.int64, torch.bool
 SHARING_A_FUNCTION = 4
 # When a sample is asked for, generating every one of the thousands that some have takes too long.
 CONSIDERED = 60
+_LOG: list[Any] = []
 
 
 class Trial(NamedTuple):
@@ -75,6 +80,39 @@ def _cleared(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _note(function: Any, types: Any, keywords: Any) -> None:
+    _LOG.append((function.__name__, [cls.__name__ for cls in types], list(keywords or ())))
+
+
+class _Logged(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, keywords: Any = None) -> Any:
+        _note(function, types, keywords)
+        return super().__torch_function__(function, types, args, keywords)
+
+
+class _Logging(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any, keywords: Any = None) -> Any:
+        _note(function, types, keywords)
+        return function(*args, **(keywords or {}))
+
+
+def _as_logged(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_subclass(_Logged) if tensor.layout is torch.strided else tensor
+
+
+def _overridden(by_mode: bool, function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        if not by_mode:
+            is_size = lambda value: isinstance(value, torch.Size)  # noqa: E731
+            args = tree_map_only(torch.Tensor, _as_logged, args, is_leaf=is_size)
+        _LOG.clear()
+        with _Logging() if by_mode else contextlib.nullcontext():
+            return function(*args), list(map(repr, _LOG))
+
+    return call
+
+
 def _trials(info: Any, dtype: torch.dtype, count: int) -> Iterator[Trial]:
     samples = info.sample_inputs("cpu", dtype, set_seed=False)
     for number, sample in enumerate(itertools.islice(samples, CONSIDERED if count else None)):
@@ -92,30 +130,29 @@ def _error_trials(info: Any) -> list[Trial]:
     return [Trial(f"error {n}", (s.input, s.args, s.kwargs)) for n, s in enumerate(samples)]
 
 
-def _run(
-    name: str, info: Any, operation: Any, trials: list[Trial], between: bool, tally: Tally
-) -> None:
-    options = {"through": _cleared} if info.has_nondeterministic_output else {}
-    plain = program(operation, between=between)
+def _run(name: str, plain: Any, through: Any, trials: list[Trial], tally: Tally) -> None:
     for start in range(0, len(trials), SHARING_A_FUNCTION):
         jitted = emberjit.jit(plain, strict=True)
         for label, args in trials[start : start + SHARING_A_FUNCTION]:
-            place = "between" if between else "alone"
-            check = functools.partial(compare, plain, jitted, args, **options)
-            tally.judge(f"{name} {place}, {label}", check)
+            check = functools.partial(compare, plain, jitted, args, through=through)
+            tally.judge(f"{name}, {label}", check)
 
 
-def run_operation(name: str, info: Any, count: int, seed: int, tally: Tally) -> None:
-    """`count` trials for each dtype and of the errors, in one of the two places; 0 for all."""
+def _wrapped(info: Any, by_mode: bool | None, function: Any) -> Any:
+    function = function if by_mode is None else _overridden(by_mode, function)
+    return _cleared(function) if info.has_nondeterministic_output else function
+
+
+def run_operation(
+    name: str, info: Any, count: int, seed: int, tally: Tally, *, overridden: bool = False
+) -> None:
+    """`count` trials for each dtype and of the errors, in one setting each; 0 for all in all."""
     chance = random.Random(f"{name} {seed}")
-    supported = info.supported_dtypes("cpu")
-    groups: dict[str, list[Trial]] = {}
+    supported = sorted(info.supported_dtypes("cpu"), key=str)
+    dtypes = [dtype for dtype in DTYPES if dtype in supported] or supported[:1]
     with warnings.catch_warnings(action="ignore"):
         torch.default_generator.manual_seed(seed)
-        for dtype in [dtype for dtype in DTYPES if dtype in supported] or sorted(
-            supported, key=str
-        )[:1]:
-            groups[str(dtype)] = list(_trials(info, dtype, count))
+        groups = {str(d): list(_trials(info, d, count)) for d in dtypes[: 1 if overridden else 4]}
         groups["errors"] = _error_trials(info)
     variants = {"": info.op, " method": info.method_variant, " in place": info.inplace_variant}
     variants = {kind: operation for kind, operation in variants.items() if operation is not None}
@@ -124,15 +161,23 @@ def run_operation(name: str, info: Any, count: int, seed: int, tally: Tally) -> 
         if count:
             trials = chance.sample(trials, min(count, len(trials)))
             settings = [(chance.choice(["", *variants]), chance.random() < 0.7)]
-        for kind, between in settings:
-            _run(f"{name}{kind} {group}", info, variants[kind], trials, between, tally)
+        for (kind, between), by_mode in itertools.product(
+            settings, (False, True) if overridden else (None,)
+        ):
+            label = f"{name}{kind} {group} {'between' if between else 'alone'}"
+            label += {None: "", False: " on a subclass", True: " under a mode"}[by_mode]
+            through = functools.partial(_wrapped, info, by_mode)
+            _run(label, program(variants[kind], between=between), through, trials, tally)
     tally["operations"] += 1
 
 
 def main() -> int:
-    options, tally = suite_options(__doc__, samples=0).parse_args(), Tally()
+    parser, tally = suite_options(__doc__, samples=0), Tally()
+    parser.add_argument("--overridden", action="store_true", help="in one dtype, with overrides")
+    options = parser.parse_args()
     for name, info in chosen(operations(), options).items():
-        run_operation(name, info, options.samples, options.seed, tally)
+        count, seed = options.samples, options.seed
+        run_operation(name, info, count, seed, tally, overridden=options.overridden)
     return tally.report()
 
 
