@@ -1,5 +1,6 @@
 """Views, sets and keys behave as CPython's own do."""
 
+import collections
 import enum
 import types
 
@@ -55,3 +56,23 @@ def test_finalizer_of_a_replaced_attribute_runs_at_once(check):
         return len(log)
 
     check(function, types.SimpleNamespace(), [])
+
+
+def test_list_asks_for_the_length_and_deque_does_not(check):
+    class Logged:
+        def __init__(self):
+            self.log = []
+
+        def __iter__(self):
+            self.log.append("iter")
+            return iter("ab")
+
+        def __len__(self):
+            self.log.append("len")
+            return 2
+
+    def function():
+        source = Logged()
+        return list(source), [*source], collections.deque(source), "".join(source), source.log
+
+    check(function)

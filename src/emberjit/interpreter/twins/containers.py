@@ -5,12 +5,13 @@ from __future__ import annotations
 import operator
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from emberjit.bytecode.intrinsics import is_iterable
 from emberjit.bytecode.primitives import MISSING, is_subtype, lookup, natively
 from emberjit.interpreter.twins import iterators
-from emberjit.interpreter.twins.table import twin_of
+from emberjit.interpreter.twins.table import StandIn, twin_of
 
 HIDDEN_FRAMES = True
 
@@ -30,7 +31,22 @@ def initialize_list(self: list[Any], iterable: Any = (), /) -> None:
 
 @twin_of(list.extend)
 def extend(self: list[Any], iterable: Any, /) -> None:
-    for item in iterable:
+    cls = type(iterable)
+    is_sized = type(lookup(cls, "__len__")) is FunctionType and not is_subtype(cls, StandIn)
+    if not is_sized:
+        for item in iterable:
+            list.append(self, item)
+        return
+    iterator = iter(iterable)
+    # CPython asks how much room to make, which the program's `__len__` may notice.
+    try:  # noqa: SIM105
+        len(iterable)
+    except TypeError:
+        pass
+    while True:
+        item = next(iterator, MISSING)
+        if item is MISSING:
+            return
         list.append(self, item)
 
 
@@ -221,7 +237,7 @@ def new_set(iterable: Any = (), /) -> set[Any]:
 def join(self: str, iterable: Any, /) -> Any:
     if type(iterable) is list or not is_iterable(iterable):
         return natively(str.join, self, iterable)
-    return str.join(self, list(iterable))
+    return str.join(self, list(iter(iterable)))
 
 
 def item_at_index(sequence: Any, index: Any) -> Any:

@@ -35,7 +35,8 @@ def has_own(value: Any, name: str) -> bool:
 def _listed(value: Any) -> Any:
     cls = type(value)
     is_lazy = cls is GeneratorType or is_subtype(cls, Iterator) or has_own(value, "__iter__")
-    return list(value) if is_lazy else value
+    # Unlike `list`, a comprehension does not ask for the length.
+    return [item for item in value] if is_lazy else value
 
 
 @detour(ITERATION, frozenset, collections.deque, math.fsum, collections.OrderedDict.fromkeys)
