@@ -154,3 +154,11 @@ def test_routing_that_changes_on_every_call_settles(layer):
         arguments = torch.ones(tokens, 2), torch.randint(48, (tokens,), generator=generator)
         assert_same(layer(*arguments), jitted(*arguments))
     assert emberjit.stats(jitted).replayed >= before + 18
+
+
+def test_constant_tuples_of_many_lengths_are_joined_without_a_cut(check):
+    def pad(x):
+        widths = sum([(0, 0), (1,), (2, 0, 1)], ())
+        return nn.functional.pad(x, widths)
+
+    check(pad, torch.ones(2, 2, 2), cuts=0)

@@ -41,6 +41,8 @@ class Items:
         source = self.source
         if self.known is not None or source is None or source.late:
             return False
+        if source.fixed and self.base is tuple:
+            return False
         length = vars(self.base)["__len__"](source.real)
         return has_restless_length(tracer, source, length, counted=counted)
 
