@@ -5,6 +5,7 @@ import collections
 import copy
 import functools
 import heapq
+import io
 import itertools
 import math
 import random
@@ -56,6 +57,12 @@ def stream():
     yield from (3, 1, 2, 1)
 
 
+def written_lines():
+    file = io.StringIO()
+    file.writelines(f"{item}\n" for item in stream())
+    return file.getvalue()
+
+
 def drained_heap():
     heap = numbers(5, 0, 9, 4)
     heapq.heapify(heap)
@@ -69,6 +76,8 @@ PROGRAMS = [
     lambda: sorted(numbers(0, 1, 5, 4, 2, 3), reverse=True),
     lambda: sorted("abCd", key=functools.cmp_to_key(lambda a, b: ord(b) - ord(a))),
     drained_heap,
+    written_lines,
+    lambda: [0] * Number(2),
     lambda: bisect.bisect_left([1, 2, 2, 3], 4, key=lambda item: item * 2),
     lambda: heapq.nlargest(2, stream(), key=lambda item: -item),
     lambda: (repr([Number(1), (Number(2),), {"a": Number(3)}]), ascii(Number(1))),

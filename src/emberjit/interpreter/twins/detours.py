@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import copyreg
+import io
 import itertools
 import math
 import operator
@@ -67,6 +68,14 @@ def extend_deque(native: Any, items: Any, iterable: Any, /) -> None:
 def count_elements(native: Any, counts: Any, iterable: Any, /) -> None:
     for item in iterable:
         counts[item] = counts.get(item, 0) + 1
+
+
+@detour(ITERATION, io.TextIOWrapper.writelines)
+def write_lines(native: Any, file: Any, lines: Any, /) -> None:
+    if file.closed:
+        natively(native, file, ())
+    for line in lines:
+        file.write(line)
 
 
 @detour(("__bytes__", "__iter__"), bytes)
@@ -132,6 +141,13 @@ def on_indices(native: Any, /, *args: Any) -> Any:
 @detour(("__index__",), list.pop, list.__delitem__)
 def at_index(native: Any, sequence: Any, index: Any, /) -> Any:
     return natively(native, sequence, _as_index(index))
+
+
+@detour(("__index__",), operator.mul)
+def repeat_sequence(native: Any, left: Any, right: Any, /) -> Any:
+    if type(left) in (list, tuple, str) and special(right, "__rmul__") is MISSING:
+        return natively(native, left, _as_index(right))
+    return natively(native, left, right)
 
 
 @detour(("__pow__", "__rpow__"), pow)

@@ -34,6 +34,11 @@ _SEEN_NATIVELY = {
 # Its dispatch keys are the thread's, so guarding it guards those even where there is no input.
 with torch.inference_mode(False):
     _PROBE = torch.empty(0, device="cpu")
+# What inputs are asked. A class that answers in its own way, as a lazy parameter's does, is cut.
+_METADATA = {
+    name: primitives.lookup(torch.Tensor, name)
+    for name in ("shape", "stride", "dim", "dtype", "device", "layout")
+}
 
 
 class Input(NamedTuple):
@@ -107,7 +112,7 @@ class TensorState:
         if self.watchers.intercepted:
             raise Unmodelled
         if cls not in PLAIN_TYPES:
-            for name, inherited in _SEEN_NATIVELY.items():
+            for name, inherited in (_SEEN_NATIVELY | _METADATA).items():
                 if not classes.inherits(tracer, cls, name, inherited):
                     raise Unmodelled
             self.shielded = True
