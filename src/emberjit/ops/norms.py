@@ -35,6 +35,8 @@ def log_softmax(use: Use, x: Tensor, dim: Operand, dtype: Operand = None) -> New
     axis, result = use.axis(dim, len(x.sizes)), use.result.dtype
 
     def formula() -> Value:
+        # Along the last axis, eager rounds the sum and its logarithm to a 16-bit result's type.
+        require(result.itemsize > 2 or axis < len(x.sizes) - 1)
         scores = _shifted(x, axis, result)
         return (scores - log(exp(scores).reduce("add", (axis,)))).to(result)
 
