@@ -3,6 +3,7 @@
 import collections
 import enum
 import types
+import weakref
 
 import emberjit
 
@@ -76,3 +77,16 @@ def test_list_asks_for_the_length_and_deque_does_not(check):
         return list(source), [*source], collections.deque(source), "".join(source), source.log
 
     check(function)
+
+
+def test_weak_callback_runs_when_the_variable_is_deleted(check):
+    class Target:
+        pass
+
+    def function(log):
+        target = Target()
+        weakref.finalize(target, log.append, "gone")
+        del target
+        log.append("after")
+
+    check(function, [])

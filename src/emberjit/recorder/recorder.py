@@ -46,7 +46,8 @@ class Recorder(Tracer):
         while frames and self.native_call is None and self.cut is None:
             frame = frames[-1]
             position = frame.position
-            if self.released:
+            # A snapshot has no place for dropped generators, so they are entered first.
+            if self.released and not dropped:
                 self.cut = Cut.FINALIZER
                 return
             try:

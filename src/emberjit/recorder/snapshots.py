@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 from emberjit.bytecode.primitives import MISSING, lookup
@@ -151,6 +152,14 @@ def take(
     return Snapshot(tuple(taker.frames), active, tuple(taker.objects)), taker.slots, taker.changing
 
 
+def _has_finalizer(real: object) -> bool:
+    """A `__del__`, or a weak reference's callback. Those on classes and code only empty caches."""
+    return lookup(type(real), "__del__") is not MISSING or (
+        not issubclass(type(real), type | CodeType)
+        and any(type(r) is weakref.ref and r.__callback__ for r in weakref.getweakrefs(real))
+    )
+
+
 def restore(tracer: Tracer, snapshot: Snapshot, state: Sequence[Any]) -> Value:
     """Give the tracer a site's frames. Returns the exception to raise there, or EMPTY."""
     frames = [frame_at(shape.place) for shape in snapshot.frames]
@@ -169,7 +178,7 @@ def restore(tracer: Tracer, snapshot: Snapshot, state: Sequence[Any]) -> Value:
         real, slot = state[reference], Slot(reference, name or "a temporary")
         slot.hint = real if type(real) in ATOMS else None
         loaded = Value(real, slot, loaded=True)
-        if lookup(loaded.cls, "__del__") is not MISSING:
+        if _has_finalizer(real):
             weakref.finalize(loaded, tracer.released.append, None).atexit = False
         return loaded
 
