@@ -25,7 +25,7 @@ ITEMS = [3, 1, 1, 4, 0, 5, 9]
         lambda s: itertools.product(s, "ab", repeat=2),
         lambda s: itertools.combinations(s, 3),
         lambda s: itertools.cycle(s),
-        lambda s: itertools.starmap(pow, zip(s, s)),
+        lambda s: itertools.starmap(pow, itertools.pairwise(s)),
         lambda s: itertools.takewhile(lambda n: n, s),
         lambda s: itertools.dropwhile(lambda n: n, s),
         lambda s: itertools.filterfalse(None, s),
@@ -66,3 +66,12 @@ def test_getters_run_the_programs_code_inline(check):
 @pytest.mark.parametrize("keys", ["a", "ab"])
 def test_a_dict_that_shrinks_under_a_loop(check, cls, keys):
     check(lambda table: [table.pop(key) for key in table], cls.fromkeys(keys, 1))
+
+
+def test_iterators_and_whole_slices_are_what_they_are_in_python(check):
+    def program(items):
+        pair, table = tuple(items[:2]), collections.OrderedDict(a=1)
+        sources = items, pair, "ab", range(2), table, table.items(), reversed(items)
+        return [type(iter(source)).__name__ for source in sources], pair[:] is pair
+
+    check(program, ITEMS)

@@ -1,4 +1,4 @@
-"""Python's attribute protocol.
+"""Python's protocol for reading attributes.
 
 A lookup ends in a value, in nothing, or in a `Deferred` call of a getter, which becomes the
 instruction's one call.
@@ -10,7 +10,7 @@ import functools
 import operator
 import threading
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from emberjit.bytecode import primitives
@@ -20,16 +20,15 @@ from emberjit.interpreter.machine import Raised
 from emberjit.interpreter.twins import StandIn, protocols
 from emberjit.recorder import classes, fields
 from emberjit.recorder.classes import lookup
-from emberjit.recorder.mappings import entries_of, store
+from emberjit.recorder.mappings import entries_of
 from emberjit.recorder.plain_data import as_builtin
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.sequences import items_of, new_tuple
-from emberjit.recorder.table import FAMILIES, models
+from emberjit.recorder.table import models
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import NONE, Value, new_object
 
 _GENERIC_GETATTR = classes.slot_of(object, classes.GETATTR_SLOT)
-_GENERIC_SETATTR = classes.slot_of(object, classes.SETATTR_SLOT)
 _CLASS = vars(object)["__class__"]
 _CLASS_DICT = vars(type)["__dict__"]
 _TUPLE_GETTER = type(vars(NamedTuple("Pair", [("left", int)]))["left"])
@@ -161,7 +160,7 @@ _dict_offset = vars(type)["__dictoffset__"].__get__
 _module_dict = vars(types.ModuleType)["__dict__"].__get__
 
 
-def _is_data_descriptor(tracer: Tracer, attribute: Value) -> bool:
+def is_data_descriptor(tracer: Tracer, attribute: Value) -> bool:
     kind = tracer.type_of(attribute)
     return kind is not types.FunctionType and (
         lookup(tracer, kind, "__set__") is not EMPTY
@@ -172,7 +171,7 @@ def _is_data_descriptor(tracer: Tracer, attribute: Value) -> bool:
 def _overrides_instances(tracer: Tracer, attribute: Value) -> bool:
     return (
         attribute is not EMPTY
-        and _is_data_descriptor(tracer, attribute)
+        and is_data_descriptor(tracer, attribute)
         and lookup(tracer, attribute.cls, "__get__") is not EMPTY
     )
 
@@ -238,7 +237,7 @@ def _of_annotation(tracer: Tracer, owner: Value, name: str) -> Found:
     return _of_instance(tracer, owner, name)
 
 
-def _thread_dict(tracer: Tracer, owner: Value) -> Value:
+def thread_dict(tracer: Tracer, owner: Value) -> Value:
     """A thread's first look at it runs `__init__`, which a guard must not do."""
     if owner.unbuilt or not classes.inherits(tracer, owner.cls, "__init__", object.__init__):
         raise Unmodelled
@@ -247,7 +246,7 @@ def _thread_dict(tracer: Tracer, owner: Value) -> Value:
 
 
 def _of_thread(tracer: Tracer, owner: Value, name: str) -> Found:
-    namespace = _thread_dict(tracer, owner)
+    namespace = thread_dict(tracer, owner)
     return namespace if name == "__dict__" else _of_instance(tracer, owner, name, namespace)
 
 
@@ -267,7 +266,7 @@ _NATIVE_LOOKUPS = {
 
 
 @functools.lru_cache(maxsize=256)
-def _native_lookup(wrapper: Any) -> Any:
+def native_lookup(wrapper: Any) -> Any:
     return _NATIVE_LOOKUPS.get(classes.slot_of(wrapper.__objclass__, classes.GETATTR_SLOT))
 
 
@@ -276,7 +275,7 @@ def get_attribute(tracer: Tracer, owner: Value, name: Value, default: Value = EM
     text, cls = name_of(tracer, name), tracer.type_of(owner)
     getter = lookup(tracer, cls, "__getattribute__")
     if getter.cls is types.WrapperDescriptorType:
-        find = _native_lookup(tracer.fix(getter))
+        find = native_lookup(tracer.fix(getter))
         if find is None:
             raise Unmodelled
         if owner.unbuilt and _is_hidden_part(tracer, cls, text):
@@ -294,7 +293,7 @@ def get_attribute(tracer: Tracer, owner: Value, name: Value, default: Value = EM
     if fallback is EMPTY:
         if found is EMPTY:
             if default is EMPTY:
-                raise _missing(tracer, find, owner, name)
+                raise missing_attribute(tracer, find, owner, name)
             return default
         if default is EMPTY:
             return finish(tracer, found)
@@ -308,7 +307,7 @@ def get_attribute(tracer: Tracer, owner: Value, name: Value, default: Value = EM
     )
 
 
-def _missing(tracer: Tracer, find: Any, owner: Value, name: Value) -> Exception:
+def missing_attribute(tracer: Tracer, find: Any, owner: Value, name: Value) -> Exception:
     """The error for an attribute that is not there. The rarer wordings are left to CPython."""
     kind = primitives.type_name(owner.cls)
     is_usual = find is _of_instance and len(kind.encode()) <= 50
@@ -352,126 +351,6 @@ def call_special(tracer: Tracer, owner: Value, name: str, *args: Value, **named:
     if tracer.type_of(method) is types.FunctionType or method.cls in _BOUND_NATIVES:
         return tracer.call(method, [owner, *args], named)
     return tracer.call(Value(protocols.call_special), [owner, Value(name), *args], named)
-
-
-def _set_on_instance(
-    tracer: Tracer, owner: Value, name: str, value: Value, namespace: Value | None = None
-) -> Value:
-    attribute = lookup(tracer, owner.cls, name)
-    if attribute is not EMPTY and _is_data_descriptor(tracer, attribute):
-        return _set_through(tracer, attribute, owner, value)
-    namespace = namespace or instance_dict(tracer, owner, to_write=True)
-    if namespace is None or tracer.type_of(namespace) is not dict:
-        raise Unmodelled
-    if value is EMPTY and entries_of(tracer, namespace).get(tracer, Value(name)) is EMPTY:
-        raise Unmodelled
-    store(tracer, namespace, Value(name), value)
-    return NONE
-
-
-def _set_through(tracer: Tracer, attribute: Value, owner: Value, value: Value) -> Value:
-    given, method = ([], "__delete__") if value is EMPTY else ([value], "__set__")
-    if attribute.cls in fields.DESCRIPTORS:
-        descriptor = tracer.fix(attribute)
-        if not issubclass(owner.cls, descriptor.__objclass__):
-            raise Unmodelled
-        if not fields.is_readable(descriptor):
-            return tracer.apply(getattr(descriptor, method), [owner, *given])
-        fields.write(tracer, owner, descriptor, value)
-        return NONE
-    if classes.inherits(tracer, attribute.cls, method, getattr(property, method)):
-        function = fields.get(tracer, attribute, "fdel" if value is EMPTY else "fset", property)
-        if tracer.is_object(function, None):
-            raise Unmodelled
-        return tracer.apply(protocols.discard, [function, owner, *given])
-    if lookup(tracer, attribute.cls, method) is EMPTY:
-        raise Unmodelled
-    call = [Value(protocols.call_special), attribute, Value(method), owner, *given]
-    return tracer.apply(protocols.discard, call)
-
-
-def _set_on_class(tracer: Tracer, owner: Value, name: str, value: Value) -> Value:
-    attribute, cls = lookup(tracer, owner.cls, name), tracer.fix(owner)
-    if attribute is not EMPTY and _is_data_descriptor(tracer, attribute):
-        return _set_through(tracer, attribute, owner, value)
-    namespace = Value(classes.namespace_of(cls))
-    entries = entries_of(tracer, namespace)
-    # Special names also change the class's native slots.
-    if name.startswith("__") or classes.is_constant_class(cls):
-        raise Unmodelled
-    if value is EMPTY and entries.get(tracer, Value(name)) is EMPTY:
-        raise Unmodelled
-    entries.put(tracer, Value(name), value)
-    tracer.class_attributes.clear()
-    tracer.shadow(namespace).written = True
-    if value is EMPTY:
-        tracer.effects.append((type.__delattr__, (owner, Value(name))))
-    else:
-        tracer.effects.append((type.__setattr__, (owner, Value(name), value)))
-    return NONE
-
-
-def _set_on_thread(tracer: Tracer, owner: Value, name: str, value: Value) -> Value:
-    if name == "__dict__":
-        raise Unmodelled
-    return _set_on_instance(tracer, owner, name, value, _thread_dict(tracer, owner))
-
-
-_NATIVE_STORES: dict[int, Callable[[Tracer, Value, str, Value], Value]] = {
-    classes.slot_of(threading.local, classes.SETATTR_SLOT): _set_on_thread,
-    _GENERIC_SETATTR: _set_on_instance,
-    classes.slot_of(type, classes.SETATTR_SLOT): _set_on_class,
-}
-
-
-def _change(tracer: Tracer, method: str, owner: Value, name: Value, *given: Value) -> Value:
-    name_of(tracer, name)
-    if issubclass(owner.cls, StandIn) and not tracer.frames[-1].hidden:
-        raise Unmodelled
-    setter = lookup(tracer, tracer.type_of(owner), method)
-    if setter.cls is types.WrapperDescriptorType:
-        return tracer.call(setter, [owner, name, *given], {})
-    call = [Value(protocols.call_special), owner, Value(method), name, *given]
-    return tracer.apply(protocols.discard, call)
-
-
-@models(setattr)
-def set_attribute(tracer: Tracer, owner: Value, name: Value, value: Value) -> Value:
-    return _change(tracer, "__setattr__", owner, name, value)
-
-
-@models(delattr)
-def delete_attribute(tracer: Tracer, owner: Value, name: Value) -> Value:
-    return _change(tracer, "__delattr__", owner, name)
-
-
-_ARITIES = {"__getattribute__": 2, "__setattr__": 3, "__delattr__": 2}
-
-
-def _is_accessor(function: Any) -> bool:
-    return type(function) is types.WrapperDescriptorType and function.__name__ in _ARITIES
-
-
-def _access(tracer: Tracer, wrapper: Any, args: Sequence[Value], keywords: Any) -> Value:
-    """`object.__getattribute__`, `type.__setattr__` and the like."""
-    if keywords or len(args) != _ARITIES[wrapper.__name__]:
-        raise Unmodelled
-    owner, name = args[0], name_of(tracer, args[1])
-    if not issubclass(tracer.type_of(owner), wrapper.__objclass__):
-        raise Unmodelled
-    if wrapper.__name__ == "__getattribute__":
-        find = _native_lookup(wrapper)
-        found = EMPTY if find is None else find(tracer, owner, name)
-        if found is EMPTY:
-            raise _missing(tracer, find, owner, Value(name))
-        return finish(tracer, found)
-    change = _NATIVE_STORES.get(classes.slot_of(wrapper.__objclass__, classes.SETATTR_SLOT))
-    if change is None or (change is _set_on_instance and issubclass(owner.cls, type)):
-        raise Unmodelled
-    return change(tracer, owner, name, args[2] if len(args) == 3 else EMPTY)
-
-
-FAMILIES.append((_is_accessor, _access))
 
 
 @models(vars)

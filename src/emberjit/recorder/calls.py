@@ -11,7 +11,7 @@ from typing import Any
 
 from emberjit.bytecode import Program, UnknownBytecodeError, primitives, program_of
 from emberjit.interpreter.frames import Frame, Status, bind, is_hidden
-from emberjit.interpreter.twins import TWINS, async_generators, protocols
+from emberjit.interpreter.twins import TWINS, async_generators, generators, protocols
 from emberjit.ir.nodes import Slot, Step
 from emberjit.recorder import classes, fields
 from emberjit.recorder.attributes import call_special
@@ -32,6 +32,7 @@ _HASHABLE_CALLABLES = (*_DESCRIPTORS, *_BOUND, types.FunctionType)
 _PURE_CLASSES = {*SCALARS, bool, types.NoneType}
 # Twins are entered past the limit on depth, unless they recurse with none of the program's code.
 _HIDDEN_DEPTH = 100
+_CANNOT_BE_MADE = 1 << 7
 _families: dict[object, General | None] = {}
 
 
@@ -134,6 +135,10 @@ def call_native(tracer: Tracer, native: Any, args: Args, keywords: Keywords) -> 
 
 def _unwrapped(tracer: Tracer, native: Any, args: Args) -> Args:
     """A built-in's method sees an instance of a subclass as the built-in that it is."""
+    formats = type(native) in _DESCRIPTORS and native.__name__ == "__format__"
+    if formats and args[0].cls not in SCALARS and args[-1].cls is str and not tracer.fix(args[-1]):
+        # With no specification it calls `str`, which the subclass may define.
+        return args
     if type(native) in _DESCRIPTORS and native.__name__ not in ("__reduce__", "__sizeof__"):
         return [as_builtin(tracer, args[0]), *args[1:]]
     return args
@@ -154,6 +159,8 @@ def instantiate(tracer: Tracer, callee: Value, args: Args, keywords: Keywords) -
     cls = callee.real
     if classes.is_constant_class(cls) and (cls in MODELS or cls in TWINS or cls in PURE):
         return call_native(tracer, tracer.fix(callee), args, keywords)
+    if primitives.has_flag(cls, _CANNOT_BE_MADE):
+        raise Unmodelled
     create, initialize = (primitives.lookup(cls, name) for name in ("__new__", "__init__"))
     is_native = type(initialize) is not types.FunctionType
     if is_native and type(create) is types.BuiltinFunctionType and not is_known(create):
@@ -233,10 +240,12 @@ def inline(
     variables = binding.named
     if not is_hidden(namespace):
         _name_arguments(program, variables)
-    if program.flags & inspect.CO_ASYNC_GENERATOR and tracer.fix(
-        tracer.load(async_generators.has_hooks(), async_generators.has_hooks)
-    ):
-        raise Unmodelled
+    if program.flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        is_watched = async_generators.has_hooks
+        if program.flags & inspect.CO_COROUTINE:
+            is_watched = generators.has_origin_tracking
+        if tracer.fix(tracer.load(is_watched(), is_watched)):
+            raise Unmodelled
     if program.preamble is not None and not prepared:
         return tracer.apply(protocols.start_expression, [function, Value(program.preamble), *args])
     if EMPTY in variables:

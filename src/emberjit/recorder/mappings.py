@@ -1,100 +1,21 @@
-"""The entries of dicts and sets.
-
-Entries are filed under a *key*: the object itself for an atom or a class, its shadow for an object
-that is compared by identity, `Changing` for a run-time number or string, and a tuple of keys for a
-tuple. Anything whose hash or equality runs Python is left to native calls.
-"""
+"""The entries of dicts and sets."""
 
 from __future__ import annotations
 
-import enum
 import operator
-import types
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from emberjit.bytecode.primitives import MISSING, has_flag, lookup
-from emberjit.ir.nodes import Node, Operand, Slot, hint_of
+from emberjit.bytecode.primitives import MISSING, lookup
+from emberjit.ir.nodes import Slot
 from emberjit.ir.predicates import are_strings, lacks
-from emberjit.ir.sizes import Expression
+from emberjit.recorder.keys import Changing, is_constant_key, key_of, spell_key
 from emberjit.recorder.reasons import LIMITS, Unmodelled
 from emberjit.recorder.restless import has_restless_length
 from emberjit.recorder.sequences import all_items
 from emberjit.recorder.tracer import Tracer
-from emberjit.recorder.values import ATOMS, EMPTY, NONE, Shadow, Value, new_object
-
-# `__hash__` methods, beside `object`'s, under which an object equals only itself.
-HASHED_BY_IDENTITY: set[object] = set()
-_HASHED_AS_ATOMS = [(base.__hash__, base.__eq__) for base in (str, int)]
-
-
-@dataclass(frozen=True)
-class Changing:
-    operand: Node | Expression
-
-
-def key_of(tracer: Tracer, value: Value) -> Hashable:
-    cls = value.cls
-    if cls is str and value.fixed:
-        return value.real  # type: ignore[no-any-return]
-    if cls in ATOMS:
-        if value.real != value.real:
-            raise Unmodelled
-        operand = tracer.scalar(value)
-        return Changing(operand) if isinstance(operand, Node | Expression) else operand
-    hashing, equality = lookup(cls, "__hash__"), lookup(cls, "__eq__")
-    if hashing is tuple.__hash__ and equality is tuple.__eq__:
-        return tuple(_constant_key(tracer, item) for item in all_items(tracer, value))
-    if hashing in HASHED_BY_IDENTITY or (hashing is object.__hash__ and equality is object.__eq__):
-        if not has_flag(cls, 1 << 8):
-            for name, method in (("__hash__", hashing), ("__eq__", equality)):
-                tracer.fix(tracer.load(method, lookup, cls, name))
-        if issubclass(cls, type | int | str) and not value.unbuilt:
-            return tracer.fix(value)  # type: ignore[no-any-return]
-        shadow = tracer.shadow(value)
-        shadow.keyed = True
-        return shadow
-    if issubclass(cls, enum.Enum) and (hashing, equality) in _HASHED_AS_ATOMS:
-        return tracer.fix(value)  # type: ignore[no-any-return]
-    if not value.unbuilt and cls is types.MethodWrapperType:
-        if not value.fixed:
-            # It is a new object at each access.
-            tracer.type_of(value)
-            tracer.trace.guard(operator.eq, value.node, value.real)
-        return value.real  # type: ignore[no-any-return]
-    if not value.unbuilt and cls is type(len):
-        return tracer.fix(value)  # type: ignore[no-any-return]
-    raise Unmodelled
-
-
-def _constant_key(tracer: Tracer, value: Value) -> Hashable:
-    key = key_of(tracer, value)
-    if isinstance(key, Changing):
-        raise Unmodelled
-    return key
-
-
-def _spell(key: Any) -> tuple[Operand, Any]:
-    """A key as an operand and as it really is; MISSING if it has an object of the segment's."""
-    if isinstance(key, Changing):
-        return key.operand, hint_of(key.operand)
-    if isinstance(key, Shadow):
-        source = key.source
-        return (
-            (MISSING, MISSING) if source is None or source.late else (source.operand, source.real)
-        )
-    if type(key) is tuple:
-        parts = [_spell(part) for part in key]
-        if any(real is MISSING for _, real in parts):
-            return MISSING, MISSING
-        return tuple(operand for operand, _ in parts), tuple(real for _, real in parts)
-    return key, key
-
-
-def _is_constant(key: object) -> bool:
-    return all(map(_is_constant, key)) if type(key) is tuple else type(key) in ATOMS
+from emberjit.recorder.values import EMPTY, NONE, Value, new_object
 
 
 class Entries:
@@ -169,7 +90,7 @@ class Entries:
         else:
             _apply(self.known, filed, key, value)
         if self.mirror is not None:
-            if not _is_constant(filed):
+            if not is_constant_key(filed):
                 self.mirror = None
             else:
                 self.move(set.discard if value is EMPTY else set.add, filed)
@@ -194,9 +115,9 @@ class Entries:
             return filed
         if len(rivals) > LIMITS.compared_keys:
             raise Unmodelled
-        operand, real = _spell(filed)
+        operand, real = spell_key(filed)
         for rival in rivals:
-            other, other_real = _spell(rival)
+            other, other_real = spell_key(rival)
             same = real == other_real
             if tracer.decide(Value(same, tracer.trace.step(operator.eq, (operand, other)))):
                 return rival
@@ -211,7 +132,7 @@ class Entries:
     def _load(self, tracer: Tracer, filed: Any) -> Value:
         source = self.source
         assert source is not None
-        operand, real = (filed, filed) if type(filed) is str else _spell(filed)
+        operand, real = (filed, filed) if type(filed) is str else spell_key(filed)
         if real is MISSING:
             return EMPTY
         container, exact = source.operand, source.cls is self.base
@@ -222,7 +143,7 @@ class Entries:
             # Another key has the same hash, and its `__eq__` has failed.
             raise Unmodelled from None
         if source.fixed and self.base is frozenset and type(filed) is not Changing:
-            if _is_constant(filed):
+            if is_constant_key(filed):
                 return NONE if present else EMPTY
         elif present and exact and not self.is_set:
             return tracer.load(

@@ -21,7 +21,8 @@ from emberjit.recorder.classes import is_subtype
 from emberjit.recorder.detours import take_detour
 from emberjit.recorder.history import History, Lessons
 from emberjit.recorder.mappings import entries_of, new_dict
-from emberjit.recorder.natives.objects import exception_fields, keywords_in
+from emberjit.recorder.natives.exceptions import exception_fields
+from emberjit.recorder.natives.objects import keywords_in
 from emberjit.recorder.reasons import LIMITS, Cut, CutBefore, Fallback, Unmodelled
 from emberjit.recorder.sequences import items_of, new_tuple
 from emberjit.recorder.table import MODELS

@@ -12,7 +12,7 @@ import types
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from emberjit.bytecode import Program
+from emberjit.bytecode import Program, program_of
 from emberjit.interpreter import plain, stubs
 from emberjit.interpreter.frames import EMPTY, Frame
 from emberjit.interpreter.twins import protocols
@@ -28,6 +28,7 @@ from emberjit.recorder.mappings import new_dict
 from emberjit.recorder.reasons import Fallback, GiveUp
 from emberjit.recorder.recorder import Recorder
 from emberjit.recorder.restless import result_hint
+from emberjit.recorder.sequences import new_tuple
 from emberjit.recorder.trace import prune, use
 from emberjit.recorder.tracer import NativeCall
 from emberjit.recorder.values import NONE, Value
@@ -108,24 +109,20 @@ def _abandon(recorder: Recorder, reason: Fallback | None) -> Abandoned:
     builder = Builder(recorder.frames, giving_up=True)
     _commit(recorder, builder)
     call = recorder.native_call
-    bound = None if call is None or call.outcome else _bind(builder, call)
+    if call is not None and call.outcome is None:
+        # The plain machine makes the call, under stubs and outside the recording.
+        parts = [call.function, new_tuple(call.args), new_dict(call.keywords)]
+        recorder.frames.append(Frame(program_of(protocols.enter.__code__), vars(protocols), parts))
     if not recorder.frames:
         recorder.postpone_ending()
-    frames, bound = _evaluate(builder, (list(map(builder.frame, recorder.frames)), bound))
+    frames = _evaluate(builder, list(map(builder.frame, recorder.frames)))
     error = None
-    if call is not None:
-        result, error = call.outcome or _outcome_of(bound)
+    if call is not None and call.outcome is not None:
+        result, error = call.outcome
         if error is None:
             frames[-1].stack.append(result)
     shown = [frame.program for frame in recorder.frames if not frame.hidden]
     return Abandoned(frames, reason, recorder.location(), shown[-1] if shown else None, error)
-
-
-def _outcome_of(call: Any) -> tuple[Any, BaseException | None]:
-    try:
-        return call(), None
-    except BaseException as error:
-        return None, stubs.below_stubs(error, 0)
 
 
 def _bind(builder: Builder, call: NativeCall) -> Operand:

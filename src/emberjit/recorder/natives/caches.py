@@ -13,7 +13,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from emberjit.ir.nodes import Operand, nodes_in
-from emberjit.recorder.mappings import key_of, new_dict
+from emberjit.recorder.keys import key_of
+from emberjit.recorder.mappings import new_dict
 from emberjit.recorder.plain_data import TUPLES, data_of
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.sequences import all_items, new_tuple

@@ -15,7 +15,7 @@ from typing import Any
 from emberjit.interpreter.frames import EMPTY
 from emberjit.interpreter.twins import tools
 from emberjit.interpreter.twins.tokens import OwnToken
-from emberjit.recorder.mappings import HASHED_BY_IDENTITY
+from emberjit.recorder.keys import HASHED_BY_IDENTITY
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.table import PURE, models
 from emberjit.recorder.tracer import Tracer

@@ -1,4 +1,4 @@
-"""Operators, truth and conversions: which special method runs, and in which order."""
+"""Binary operators: which special method runs, and in which order."""
 
 from __future__ import annotations
 
@@ -13,15 +13,14 @@ from emberjit.recorder import classes
 from emberjit.recorder.attributes import call_special
 from emberjit.recorder.calls import is_known
 from emberjit.recorder.classes import lookup
-from emberjit.recorder.mappings import base_of, entries_of
-from emberjit.recorder.natives.numbers import COMPARISONS, arithmetic, negated
+from emberjit.recorder.natives.numbers import COMPARISONS, arithmetic
 from emberjit.recorder.plain_data import as_builtin, compute
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.restless import is_restless
 from emberjit.recorder.sequences import all_items, items_of, new_list, new_tuple
 from emberjit.recorder.table import FAMILIES, models
 from emberjit.recorder.tracer import Tracer
-from emberjit.recorder.values import ATOMS, FALSE, TRUE, Value, boolean
+from emberjit.recorder.values import ATOMS, TRUE, Value, boolean
 
 
 class Operator(NamedTuple):
@@ -66,7 +65,7 @@ def _family(cls: type) -> type | None:
     return float if found in _NUMBERS else set if found is frozenset else found
 
 
-def _is_builtin(method: Value) -> bool:
+def is_builtin(method: Value) -> bool:
     """A native subclass, such as NumPy's float64, has operators of its own."""
     if method.cls is not types.WrapperDescriptorType:
         return False
@@ -78,7 +77,7 @@ def _is_inherited_builtin(attempt: tuple[Value, str, Value], method: Value) -> b
     """A class may also store a built-in's method under another name, or one of a stranger's."""
     owner, name, _ = attempt
     return (
-        _is_builtin(method)
+        is_builtin(method)
         and method.real.__name__ == name
         and issubclass(owner.cls, method.real.__objclass__)
     )
@@ -111,10 +110,12 @@ def binary(tracer: Tracer, op: Operator, left: Value, right: Value, *, in_place:
     methods = [lookup(tracer, owner.cls, name) for owner, name, _ in attempts]
     attempts = [attempt for attempt, method in zip(attempts, methods) if method is not EMPTY]
     methods = [method for method in methods if method is not EMPTY]
+    asked = attempts
     if op.function is operator.ne:
         # The `__ne__` that classes inherit asks their `__eq__`.
+        asked = [*attempts, (left, "__eq__", right), (right, "__eq__", left)]
         methods += [lookup(tracer, cls, "__eq__") for cls in (ours, theirs)]
-    if all(map(_is_inherited_builtin, attempts, methods)):
+    if all(map(_is_inherited_builtin, asked, methods)):
         for method in methods:
             tracer.fix(method)
         return _on_builtins(tracer, op, left, right, in_place=in_place)
@@ -161,6 +162,8 @@ def _on_builtins(
 def _on_sequences(tracer: Tracer, function: Any, left: Value, right: Value) -> Value | None:
     is_list = issubclass(left.cls, list)
     if function is operator.mul and right.cls is int:
+        if left.cls is tuple and right.real == 1 and tracer.fix(right):
+            return left
         items = all_items(tracer, left)
         if len(items) * right.real > 100_000 or is_restless(tracer, right):
             raise Unmodelled
@@ -201,7 +204,7 @@ _declare(Operator(divmod, "divmod()", "__divmod__", "__rdivmod__"), divmod, in_p
 
 
 def _is_builtin_operator(native: Any) -> bool:
-    return _is_builtin(Value(native)) and native.__name__ in _BY_METHOD
+    return is_builtin(Value(native)) and native.__name__ in _BY_METHOD
 
 
 def _builtin_operator(
@@ -248,148 +251,3 @@ def _compares_natives(method: Any) -> None:
 for _cls in (types.BuiltinFunctionType, types.MethodWrapperType):
     _compares_natives(vars(_cls)["__eq__"])
     _compares_natives(vars(_cls)["__ne__"])
-
-
-def _unary(function: Callable[..., Any], method: str) -> None:
-    @models(function)
-    def operate(tracer: Tracer, value: Value) -> Value:
-        if value.cls not in ATOMS:
-            return call_special(tracer, value, method)
-        if function is operator.neg:
-            return negated(tracer, value)
-        return compute(tracer, function, [value])
-
-
-for _function in (operator.neg, operator.pos, operator.invert, operator.abs, abs):
-    _unary(_function, f"__{_function.__name__}__")
-
-
-@models(operator.truth, bool)
-def truth(tracer: Tracer, value: Value = FALSE) -> Value:
-    if value.cls is bool:
-        tracer.type_of(value)
-        return value
-    if value.cls is int:
-        return arithmetic(tracer, operator.ne, value, Value(0))
-    if value.cls in ATOMS:
-        return compute(tracer, bool, [value], total=True)
-    cls = tracer.type_of(value)
-    method = lookup(tracer, cls, "__bool__")
-    if method is not EMPTY:
-        if method.cls in (types.WrapperDescriptorType, types.MethodDescriptorType):
-            return tracer.call(method, [value], {})
-        return tracer.apply(protocols.truth_by_method, [value])
-    if lookup(tracer, cls, "__len__") is EMPTY:
-        return TRUE
-    if cls is list or cls is tuple:
-        items = items_of(tracer, value)
-        if items.known is None and items.appended:
-            return TRUE
-        return truth(tracer, items.length(tracer))
-    if base_of(cls) is cls:
-        entries = entries_of(tracer, value)
-        empty = entries.is_empty(tracer)
-        return truth(tracer, entries.length(tracer)) if empty is None else boolean(not empty.real)
-    return tracer.apply(protocols.truth_by_length, [value])
-
-
-@models(operator.not_)
-def negation(tracer: Tracer, value: Value) -> Value | None:
-    return compute(tracer, operator.not_, [value], total=True) if value.cls in ATOMS else None
-
-
-@models(len)
-def length(tracer: Tracer, value: Value) -> Value:
-    method = lookup(tracer, tracer.type_of(value), "__len__")
-    if method is EMPTY and value.cls is types.GeneratorType:
-        # Code that tries `len` first would otherwise hand the generator over to CPython.
-        raise tracer.failure(TypeError, "object of type 'generator' has no len()")
-    if method is EMPTY or method.cls is types.WrapperDescriptorType:
-        return call_special(tracer, value, "__len__")
-    return tracer.apply(protocols.length, [value])
-
-
-@models(operator.getitem)
-def get_item(tracer: Tracer, container: Value, key: Value) -> Value:
-    cls = tracer.type_of(container)
-    if issubclass(cls, type) and lookup(tracer, cls, "__getitem__") is EMPTY:
-        if lookup(tracer, tracer.fix(container), "__class_getitem__") is EMPTY:
-            raise Unmodelled
-        return tracer.apply(protocols.subscript_class, [container, key])
-    return call_special(tracer, container, "__getitem__", key)
-
-
-@models(operator.setitem)
-def set_item(tracer: Tracer, container: Value, key: Value, value: Value) -> Value:
-    return call_special(tracer, container, "__setitem__", key, value)
-
-
-@models(operator.delitem)
-def delete_item(tracer: Tracer, container: Value, key: Value) -> Value:
-    return call_special(tracer, container, "__delitem__", key)
-
-
-@models(operator.contains)
-def contains(tracer: Tracer, container: Value, item: Value) -> Value:
-    cls = tracer.type_of(container)
-    method = lookup(tracer, cls, "__contains__")
-    if method is EMPTY:
-        if all(lookup(tracer, cls, name) is EMPTY for name in ("__iter__", "__getitem__")):
-            raise Unmodelled
-        return tracer.apply(protocols.contains_by_iteration, [container, item])
-    if method.cls is types.FunctionType:
-        return tracer.apply(protocols.contains_by_method, [container, item])
-    return call_special(tracer, container, "__contains__", item)
-
-
-def _conversion(function: Callable[..., Any], wanted: type, *methods: str) -> None:
-    @models(function)
-    def convert(tracer: Tracer, *args: Value, **keywords: Value) -> Value:
-        if len(args) == 1 and not keywords and function is not repr and args[0].cls is wanted:
-            tracer.type_of(args[0])
-            return args[0]
-        if args and args[0].cls not in ATOMS and len(args) == 1 + (function is format):
-            cls = tracer.type_of(args[0])
-            name = next((n for n in methods if lookup(tracer, cls, n) is not EMPTY), None)
-            method = EMPTY if name is None else lookup(tracer, cls, name)
-            if method is not EMPTY and (method.cls is types.FunctionType or is_known(method.real)):
-                return tracer.apply(
-                    protocols.converted, [args[0], Value(name), Value(wanted), *args[1:]]
-                )
-        text = wanted is str and len(args) == 1 and args[0].cls in (float, bool)
-        return compute(tracer, function, args, keywords, total=text)
-
-
-_conversion(int, int, "__int__", "__index__")
-_conversion(float, float, "__float__")
-_conversion(operator.index, int, "__index__")
-_conversion(str, str, "__str__")
-_conversion(repr, str, "__repr__")
-_conversion(format, str, "__format__")
-
-
-@models(type.__repr__)
-def class_text(tracer: Tracer, cls: Value) -> Value:
-    return tracer.load(type.__repr__(cls.real), type.__repr__, tracer.fix(cls))
-
-
-@models(hash)
-def hashed(tracer: Tracer, value: Value) -> Value:
-    if value.cls not in ATOMS:
-        method = lookup(tracer, tracer.type_of(value), "__hash__")
-        if method.cls is types.FunctionType:
-            return tracer.apply(protocols.hashed, [value])
-        if _is_builtin(method):
-            tracer.fix(method)
-            value = as_builtin(tracer, value)
-    return compute(tracer, hash, [value])
-
-
-@models(operator.call)
-def call(tracer: Tracer, function: Value, /, *args: Value, **keywords: Value) -> Value:
-    return tracer.call(function, args, keywords)
-
-
-@models(callable)
-def is_callable(tracer: Tracer, value: Value) -> Value:
-    return boolean(lookup(tracer, tracer.type_of(value), "__call__") is not EMPTY)

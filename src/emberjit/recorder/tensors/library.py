@@ -10,7 +10,7 @@ import torch
 
 from emberjit.interpreter.twins.copying import UNCOPIED
 from emberjit.ir import torch_private
-from emberjit.recorder.mappings import HASHED_BY_IDENTITY
+from emberjit.recorder.keys import HASHED_BY_IDENTITY
 from emberjit.recorder.natives import containers, operators
 from emberjit.recorder.natives.library import reads_state
 from emberjit.recorder.plain_data import TUPLES, compute
