@@ -19,6 +19,9 @@ class Borrower(int):
     def __index__(self):
         return 0
 
+    def __str__(self):
+        return "borrower"
+
 
 class Agreeable:
     def __eq__(self, other):
@@ -93,10 +96,11 @@ class Finds(Programs):
         Forgetful.__getattr__ = lambda self, name: name
         return Forgetful().missing
 
-    def test_instance_that_escapes_shares_its_keys():
+    def test_instance_escapes_with_its_own_dict():
         made = Lonely()
-        made.first, made.itself = 1, made
-        return sys.getsizeof(vars(made)) > sys.getsizeof(dict(vars(made))), made.itself is made
+        made.itself, made.namespace = made, vars(made)
+        sys.getsizeof(made)
+        return made.itself is made, made.namespace is vars(made)
 
     def test_deeply_nested_tuples_escape():
         nested = ()
@@ -114,6 +118,22 @@ class Finds(Programs):
 
     def test_inherited_inequality_asks_for_equality():
         return Agreeable() != Agreeable(), {1} != Agreeable()
+
+    def test_empty_format_of_an_int_subclass_is_its_text():
+        return f"{Borrower(1)} {Borrower(1):d} {True}"
+
+    def test_class_that_cannot_be_instantiated():
+        return attempt(type(sys.flags)), attempt(type(iter([])))
+
+    def test_tuple_repeated_once_is_itself():
+        pair = ([], [])
+        return pair * 1 is pair
+
+    def test_items_are_looked_up_by_key():
+        items = {1: "a"}.items()
+        return [pair in items for pair in ((1, "a"), (1, "b"), [1, "a"])], attempt(
+            operator.contains, items, ([], 1)
+        )
 
     def test_super_of_a_stranger():
         return attempt(Lonely.method, 1)

@@ -155,6 +155,13 @@ class Items(View):
     stands_for: Any = type({}.items())
     part = "items"
 
+    def __contains__(self, pair: Any) -> bool:
+        if not isinstance(pair, tuple) or tuple.__len__(pair) != 2:
+            return False
+        key, wanted = tuple.__iter__(pair)
+        value = dict.get(self.mapping, key, MISSING)
+        return value is not MISSING and bool(value is wanted or value == wanted)
+
 
 class IndexIterator(Iterator):
     """Over an object that has only `__getitem__`."""
@@ -354,7 +361,7 @@ class Calling(Iterator):
                 item = self.function()
             except StopIteration:
                 item = self.sentinel
-            if not (item is self.sentinel or self.sentinel == item):
+            if self.function is not None and not (item is self.sentinel or self.sentinel == item):
                 return item
             self.function = None
         return MISSING

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from emberjit.bytecode import refusals
@@ -41,6 +42,8 @@ def attribute_or_else(
             except AttributeError:
                 if fallback is MISSING:
                     raise
+        if type(fallback) is FunctionType:
+            return fallback(owner, name)
         return special(owner, "__getattr__")(name)
     except AttributeError as error:
         if default is MISSING:
@@ -113,7 +116,7 @@ def not_equal(left: Any, right: Any, /) -> Any:
     return equal if equal is NotImplemented else not equal
 
 
-def truth_by_method(value: Any) -> bool:
+def truth_by_method(value: Any) -> Any:
     result = special(value, "__bool__")()
     if type(result) is not bool:
         natively(refusals.wrong_result, bool, type(value), "__bool__", result)
