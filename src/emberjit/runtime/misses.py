@@ -66,7 +66,11 @@ def _describe_object(value: Any) -> str:
     if type(value) in ATOMS:
         return reprlib.repr(value)
     if type(value) in (tuple, list):
-        shown = [describe(item, 4) for item in value[:6]] + ["..."] * (len(value) > 6)
+        # A list may hold itself.
+        shown = [
+            "(...)" if type(item) in (tuple, list) else describe(item, 4) for item in value[:6]
+        ]
+        shown += ["..."] * (len(value) > 6)
         return f"({', '.join(shown)})"
     if type(value) is dict and type(name := value.get("__name__")) is str:
         return f"{name}.__dict__"
