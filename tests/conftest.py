@@ -1,5 +1,4 @@
 import pytest
-
 from checking import check as check_against_eager
 
 

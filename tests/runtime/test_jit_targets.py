@@ -172,8 +172,9 @@ def test_disable_as_a_block_and_as_a_decorator():
 
 def test_environment_variable_disables_everything():
     program = (
-        "import emberjit, torch; f = emberjit.jit(lambda x: x + 1); m = emberjit.jit(torch.nn.ReLU())\n"
-        "x = torch.ones(1); print(f(x).item(), m(x).item(), [emberjit.stats(g).recordings for g in (f, m)])"
+        "import emberjit, torch; f = emberjit.jit(lambda x: x + 1)\n"
+        "m, x = emberjit.jit(torch.nn.ReLU()), torch.ones(1)\n"
+        "print(f(x).item(), m(x).item(), [emberjit.stats(g).recordings for g in (f, m)])"
     )
     environment = os.environ | {"EMBERJIT_DISABLE": "1"}
     output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
@@ -182,7 +183,8 @@ def test_environment_variable_disables_everything():
 
 def test_the_slow_parts_of_torch_are_never_imported():
     program = (
-        "import sys, emberjit, torch; m = emberjit.jit(torch.nn.LayerNorm(4).requires_grad_(False))\n"
+        "import sys, emberjit, torch\n"
+        "m = emberjit.jit(torch.nn.LayerNorm(4).requires_grad_(False))\n"
         "[m(torch.ones(n, 4)) for n in (2, 3, 4)]; assert emberjit.stats(m).replayed\n"
         "print([n for n in ('torch._dynamo', 'torch._inductor', 'sympy') if n in sys.modules])"
     )
