@@ -10,7 +10,6 @@ import pytest
 
 CONFORMANCE = Path(__file__).parent / "conformance"
 GROUPS = sorted(file.stem for file in (CONFORMANCE / "cases").glob("*.py"))
-FULLY_COMPILED = ["guards", "effects", "control"]
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="the runner forks")
 
@@ -33,8 +32,7 @@ def test_no_case_is_wrong(complaints, group):
     assert not wrong, "\n".join(wrong)
 
 
-@pytest.mark.parametrize("group", FULLY_COMPILED)
+@pytest.mark.parametrize("group", GROUPS)
 def test_every_case_runs_as_compiled_code(complaints, group):
-    assert group in GROUPS
     lacking = [line for line in complaints if re.match(rf"\w+ +{group}\.", line)]
     assert not lacking, "\n".join(lacking)

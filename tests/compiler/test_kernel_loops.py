@@ -61,12 +61,11 @@ def test_masked_lanes_do_not_reach_reductions(target):
 
 
 @pytest.mark.parametrize("shape, axes", [((4_000_003,), 0), ((9, 200_003), 1), ((200_003, 9), 0)])
-def test_long_sums_are_as_accurate_as_eager(shape, axes):
-    x = torch.rand(shape) * 0.01 + 1
+def test_long_sums_are_within_two_roundings(shape, axes):
+    x = torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 0.01 + 1
     exact = (x * 0.1).double().sum(axes)
     ours = agree(lambda x: (x * 0.1).sum(axes), x)(x)
-    error, eagers = ((total - exact).abs().max() for total in (ours, (x * 0.1).sum(axes)))
-    assert error <= max(eagers, exact.max() * torch.finfo(torch.float32).eps)
+    assert (ours - exact).abs().max() <= 2 * exact.max() * torch.finfo(torch.float32).eps
 
 
 def test_results_do_not_depend_on_the_number_of_threads():

@@ -203,3 +203,9 @@ def test_reset_forgets_recordings(check):
 def test_examples_in_docstrings(name):
     results = doctest.testmod(importlib.import_module(f"emberjit.{name}"))
     assert results.attempted and not results.failed
+
+
+def test_a_stored_pickle_opens():
+    stored = b"cemberjit.runtime.api\n_jit_again\n(cbuiltins\nabs\nI01\ntR."
+    jitted = pickle.loads(stored)
+    assert [jitted(-3) for _ in range(2)] == [3, 3] and stats(jitted).replayed == 1

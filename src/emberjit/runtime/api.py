@@ -79,7 +79,7 @@ def jit(target: Any = _NOTHING, *, strict: bool = False) -> Any:
 
 
 def _jit_again(target: Any, strict: bool) -> Any:
-    """Pickles of jitted modules name this function."""
+    """Users' pickles name this function, so it keeps its module, name and parameters."""
     return jit(target, strict=strict)
 
 

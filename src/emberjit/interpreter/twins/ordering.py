@@ -120,8 +120,9 @@ def rearrange_heap(native: Any, heap: Any, /, *items: Any) -> Any:
 def compare_dicts(native: Any, left: Any, right: Any, /) -> Any:
     if type(left) is not dict or type(right) is not dict or len(left) != len(right):
         return natively(native, left, right)
-    for key, ours in left.items():
-        theirs = right.get(key, MISSING)
-        if theirs is MISSING or not (ours is theirs or ours == theirs):
+    # An `__eq__` may change either dict, which is no error here.
+    for key in list(left):
+        ours, theirs = left.get(key, MISSING), right.get(key, MISSING)
+        if ours is not MISSING and (theirs is MISSING or not (ours is theirs or ours == theirs)):
             return native is operator.ne
     return native is operator.eq
