@@ -170,13 +170,15 @@ class Finds(Programs):
             (entry,) = traceback.extract_tb(error.__traceback__)
         return entry.lineno, entry.colno, entry.end_colno
 
-    def test_code_that_inspects_a_generator_gets_a_real_one():
+    def test_code_that_inspects_a_generator_gets_a_real_one(self):
         def inspecting():
             generator = (x for x in "ab")
             next(generator)
             return generator.gi_frame.f_code.co_name, generator.gi_frame.f_locals["x"]
 
-        return inspecting()
+        jitted, dispatcher = jit(lambda: inspecting())
+        self.assertEqual([jitted(), jitted()], [inspecting()] * 2)
+        self.assertEqual(dispatcher.replayed, 1)
 
     def test_steps_of_an_async_generator():
         generator = ticks([])

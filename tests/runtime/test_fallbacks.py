@@ -1,5 +1,6 @@
 """Limits and our own faults: eager's result with a named reason, or an error under `strict`."""
 
+import sys
 import warnings
 
 import pytest
@@ -141,3 +142,14 @@ def test_our_fault_raises_under_strict(monkeypatch, place):
         for _ in range(2):
             jitted(X.clone(), [])
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
+
+
+def test_a_function_that_looks_at_its_frame():
+    def counting(x):
+        return x + len(sys._getframe().f_locals)
+
+    jitted = jit(counting)
+    assert all(torch.equal(jitted(X), counting(X)) for _ in range(3))
+    assert (stats(jitted).fallbacks, stats(jitted).replayed) == (1, 0)
+    with pytest.raises(RuntimeError, match=r"test_fallbacks\.py:\d+ in counting.*looks at frames"):
+        jit(counting, strict=True)(X)

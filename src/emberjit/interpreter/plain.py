@@ -7,14 +7,15 @@ a segment after they have started.
 from __future__ import annotations
 
 import inspect
+import operator
 import sys
 from collections.abc import Generator, Mapping, Sequence
 from functools import partial
-from types import CellType, FunctionType
+from types import BuiltinFunctionType, CellType, FunctionType
 from typing import Any
 
 from emberjit.bytecode import Program
-from emberjit.bytecode.primitives import LAZY_IMPORT, reraise
+from emberjit.bytecode.primitives import LAZY_IMPORT, MISSING, reraise
 from emberjit.interpreter import stubs
 from emberjit.interpreter.frames import EMPTY, Frame, Status, is_hidden
 from emberjit.interpreter.instructions import INSTRUCTIONS
@@ -22,6 +23,12 @@ from emberjit.interpreter.machine import Machine, Raised
 
 FRAME_READERS = (sys._getframe, eval, exec, dir, breakpoint)
 _FRAME_READERS = frozenset(map(id, FRAME_READERS))
+
+
+_INERT = frozenset({int, float, bool, type(MISSING), *(type(iter(s)) for s in (range(0), [], ()))})
+_ARITHMETIC = frozenset({next, *(f for f in vars(operator).values() if type(f) is type(next))}) - {
+    operator.contains
+}
 
 
 class _Escaped(Raised):
@@ -80,6 +87,17 @@ class PlainMachine(Machine[Any]):
             )()
         except BaseException as error:
             raise _Escaped(stubs.below_stubs(error, len(shown))) from None
+
+    def apply(self, function: Any, args: Sequence[Any]) -> Any:
+        """Arithmetic on numbers cannot see the stack, so it is made without stubs."""
+        is_builtin = type(function) is BuiltinFunctionType and function in _ARITHMETIC
+        if not (is_builtin and _INERT.issuperset(map(type, args))):
+            return self.call(function, args, {})
+        try:
+            return function(*args)
+        except Exception:
+            pass
+        return self.call(function, args, {})
 
     def call_unpacked(self, function: Any, args: Any, keywords: Any) -> Any:
         return self.call(function, args, keywords)

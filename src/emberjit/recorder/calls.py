@@ -12,7 +12,7 @@ from typing import Any
 from emberjit.bytecode import Program, UnknownBytecodeError, primitives, program_of
 from emberjit.interpreter.frames import Frame, Status, bind, is_hidden
 from emberjit.interpreter.twins import TWINS, async_generators, generators, protocols
-from emberjit.ir.nodes import Slot, Step
+from emberjit.ir.nodes import Location, Slot, Step
 from emberjit.recorder import classes, fields
 from emberjit.recorder.attributes import call_special
 from emberjit.recorder.mappings import entries_of, new_dict
@@ -229,8 +229,14 @@ def inline(
     except UnknownBytecodeError:
         raise Unmodelled from None
     binding = bind(program, args, keywords)
-    if binding is None or not (INTERNALS.isdisjoint(program.names) or is_hidden(namespace)):
+    if binding is None:
         raise Unmodelled
+    if not (INTERNALS.isdisjoint(program.names) or is_hidden(namespace)):
+        if tracer.location() is not None:
+            raise Unmodelled
+        # This is the jitted function itself, so nothing of the call would be compiled.
+        tracer.start = Location(program.file, code.co_firstlineno, program.name)
+        raise GiveUp(Fallback.INTERNALS)
     if len(tracer.frames) > LIMITS.inlined_frames + _HIDDEN_DEPTH:
         raise GiveUp(Fallback.DEPTH)
     is_deep = len(tracer.frames) > LIMITS.inlined_frames and not is_hidden(namespace)

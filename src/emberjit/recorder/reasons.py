@@ -53,6 +53,7 @@ class Fallback(enum.Enum):
     SITES = "too many different places to resume from"
     NO_TENSORS = "a long stretch of Python with no tensor operation"
     DEPTH = "calls nested too deeply to inline"
+    INTERNALS = "the function looks at frames or reference counts"
     RUNNING_GENERATOR = "a running generator became visible to native code"
     FAULT = "a fault in emberjit"
 

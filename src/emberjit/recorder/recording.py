@@ -122,7 +122,9 @@ def _abandon(recorder: Recorder, reason: Fallback | None) -> Abandoned:
         if error is None:
             frames[-1].stack.append(result)
     shown = [frame.program for frame in recorder.frames if not frame.hidden]
-    return Abandoned(frames, reason, recorder.location(), shown[-1] if shown else None, error)
+    return Abandoned(
+        frames, reason, recorder.location() or recorder.start, shown[-1] if shown else None, error
+    )
 
 
 def _bind(builder: Builder, call: NativeCall) -> Operand:
