@@ -25,7 +25,7 @@ FRAME_READERS = (sys._getframe, eval, exec, dir, breakpoint)
 _FRAME_READERS = frozenset(map(id, FRAME_READERS))
 
 
-_INERT = frozenset({int, float, bool, type(MISSING), *(type(iter(s)) for s in (range(0), [], ()))})
+_INERT = {int, float, bool, type(MISSING), type(iter(range(0))), type(iter([0])), type(iter(()))}
 _ARITHMETIC = frozenset({next, *(f for f in vars(operator).values() if type(f) is type(next))}) - {
     operator.contains
 }
