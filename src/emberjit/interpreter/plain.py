@@ -11,13 +11,13 @@ import operator
 import sys
 from collections.abc import Generator, Mapping, Sequence
 from functools import partial
-from types import BuiltinFunctionType, CellType, FunctionType
+from types import BuiltinFunctionType, CellType
 from typing import Any
 
 from emberjit.bytecode import Program
 from emberjit.bytecode.primitives import LAZY_IMPORT, MISSING, reraise
 from emberjit.interpreter import stubs
-from emberjit.interpreter.frames import EMPTY, Frame, Status, is_hidden
+from emberjit.interpreter.frames import EMPTY, Frame, Status
 from emberjit.interpreter.instructions import INSTRUCTIONS
 from emberjit.interpreter.machine import Machine, Raised
 
@@ -229,8 +229,3 @@ class _Awaitable:
 
 async def _await(driver: Generator[Any, Any, Any]) -> Any:
     return await _Awaitable(driver)
-
-
-def is_stand_in(function: object) -> bool:
-    """Whether a function is one of ours that stands in for C code."""
-    return type(function) is FunctionType and is_hidden(function.__globals__)

@@ -47,7 +47,6 @@ is_transformed = torch._C._are_functorch_transforms_active
 saved_tensor_hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks
 is_tracing = torch._C._is_tracing
 set_versions: Any = torch._C._autograd._unsafe_set_version_counter
-is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 log_api_usage = torch._C._log_api_usage_once
 OVERRIDE_TESTS = (
     torch._C._has_torch_function,

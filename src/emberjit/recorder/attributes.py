@@ -28,7 +28,6 @@ from emberjit.recorder.table import models
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import NONE, Value, new_object
 
-_GENERIC_GETATTR = classes.slot_of(object, classes.GETATTR_SLOT)
 _CLASS = vars(object)["__class__"]
 _CLASS_DICT = vars(type)["__dict__"]
 _TUPLE_GETTER = type(vars(NamedTuple("Pair", [("left", int)]))["left"])

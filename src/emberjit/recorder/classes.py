@@ -18,7 +18,6 @@ GETATTR_SLOT, INIT_SLOT, NEW_SLOT, SETATTR_SLOT = 58, 60, 65, 69
 
 _mro = type.__dict__["__mro__"].__get__
 _proxy = type.__dict__["__dict__"].__get__
-_module = type.__dict__["__module__"].__get__
 slot_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
     ("PyType_GetSlot", ctypes.pythonapi)
 )
