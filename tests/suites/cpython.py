@@ -7,7 +7,9 @@ fault of ours, and if fewer than 99% of the tests that count pass under the jit.
 """
 
 import argparse
+import itertools
 import json
+import operator
 import subprocess
 import sys
 import tempfile
@@ -27,34 +29,27 @@ MODULES = """
 """.split()  # noqa: SIM905
 QUICK_SHARE = 0.03
 REQUIRED_SHARE = 0.99
-SECONDS_PER_MODULE, SLOW_SECONDS = 1800, 3
+SLOW_SECONDS = 3
 WORKER = Path(__file__).with_name("cpython_worker.py")
 
 
-def run_module(python, package, module, options):
-    """The worker's report on each test: its name, verdict, mode and details."""
+def reports(python, package, options):
+    """The worker's report on each test: its module, name, verdict, mode and details."""
     command, environment = pythons.without_torch(python)
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = [
-            WORKER,
-            package,
-            f"test_{module}",
-            str(options.share),
-            str(options.seed),
-            options.k,
-        ]
-        run = subprocess.run(
-            [*command, *arguments],
+    command += [WORKER, package, str(options.share), str(options.seed), options.k]
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as noise:
+        with subprocess.Popen(
+            [*command, *(f"test_{module}" for module in options.modules)],
             env=environment,
             cwd=folder,
             stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=SECONDS_PER_MODULE,
-        )
-    if run.returncode:
-        raise RuntimeError(f"the worker for test_{module} died:\n{run.stderr[-2000:]}")
-    return [json.loads(line) for line in run.stdout.splitlines()]
+            stdout=subprocess.PIPE,
+            stderr=noise,
+        ) as worker:
+            yield from map(json.loads, worker.stdout)
+        if worker.returncode:
+            noise.seek(0)
+            raise RuntimeError(f"the worker died:\n{noise.read()[-2000:]}")
 
 
 def summary(counts):
@@ -62,7 +57,7 @@ def summary(counts):
     return (
         f"{counts['passed']} of {counted} pass ({counts['passed'] / max(counted, 1):.1%}): "
         f"{counts['replayed']} replayed, {counts['interpreted']} interpreted, "
-        f"{counts['fell back']} fell back; {counts['fault']} faults"
+        f"{counts['fell back']} fell back; {counts['fault']} faults; {counts['seconds']:.0f} s"
     )
 
 
@@ -82,10 +77,12 @@ def main():
     except pythons.MissingPythonError as missing:
         return str(missing)
     totals, modules = Counter(), 0
-    for module in options.modules:
+    everything = reports(python, package, options)
+    for module, tests in itertools.groupby(everything, operator.itemgetter("module")):
         counts = Counter()
-        for report in run_module(python, package, module, options):
+        for report in tests:
             counts.update([report["verdict"], report["mode"]])
+            counts["seconds"] += report.get("seconds", 0)
             if report["verdict"] in ("failed", "fault", "unavailable"):
                 lines = report["details"].strip().splitlines()
                 shown = "\n    ".join(["", *lines[-8:]]) if options.v else f" {lines[-1][:150]}"
@@ -95,7 +92,7 @@ def main():
         modules += bool(counts["passed"])
         totals += counts
         if options.v and counts["passed"]:
-            print(f"test_{module}: {summary(counts)}", flush=True)
+            print(f"{module}: {summary(counts)}", flush=True)
     print(f"Python {options.version}, {modules} modules: {summary(totals)}")
     # A sample is too small for a share: one known failure may fall into it.
     allowed = max((totals["passed"] + totals["failed"]) * (1 - REQUIRED_SHARE), options.share < 1)

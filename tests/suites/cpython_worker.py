@@ -1,4 +1,4 @@
-"""Runs one module of CPython's tests, and prints a line of JSON on each.
+"""Runs modules of CPython's tests, and prints a line of JSON on each test.
 
 Every test runs in two forked children, plainly and jitted, so that none can harm another. Only the
 test method is jitted; unittest itself and the fixtures run as they are.
@@ -14,7 +14,6 @@ import random
 import re
 import signal
 import sys
-import time
 import traceback
 import unittest
 
@@ -107,10 +106,12 @@ def in_child(function, case, seconds):
     return json.loads(text) if text else {"verdict": "failed", "details": reason}
 
 
-def reports(package, name, share, seed, pattern):
-    # The package may be an older version's, of whose library nothing else must be seen.
-    spec = importlib.util.spec_from_file_location("test", os.path.join(package, "__init__.py"))
-    sys.modules["test"] = importlib.util.module_from_spec(spec)
+def seconds_in_children():
+    times = os.times()
+    return times.children_user + times.children_system
+
+
+def reports(name, share, seed, pattern):
     try:
         module = importlib.import_module(f"test.{name}")
     except Exception as error:
@@ -123,18 +124,40 @@ def reports(package, name, share, seed, pattern):
     # The tests collect garbage often, and a child copies every page that a collection visits.
     gc.freeze()
     for case in cases:
-        report, start = {"verdict": "excluded"}, time.perf_counter()
+        report, start = {"verdict": "excluded"}, seconds_in_children()
         if in_child(run_plainly, case, PLAIN_SECONDS)["verdict"] == "passed":
             report = in_child(run_jitted, case, JITTED_SECONDS)
-        seconds = time.perf_counter() - start
+        seconds = seconds_in_children() - start
         yield {"name": case.id().removeprefix("test."), "seconds": seconds, **report}
 
 
-def main(package, name, share, seed, pattern):
+class WarmUp(unittest.TestCase):
+    """Has the code that most tests call decoded once, and not again in every child."""
+
+    def runTest(self):
+        for pair in zip(([1], (1,), "1", {1: 1}, {1}), ([1], (1,), "1", {1: 1}, {1})):
+            with self.subTest(pair=pair):
+                self.assertEqual(*pair)
+        self.assertRaises(TypeError, len, 1)
+        with self.assertRaisesRegex(ValueError, "1"):
+            raise ValueError(1)
+
+
+def main(package, share, seed, pattern, *names):
     output = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    for report in reports(package, name, float(share), seed, pattern):
-        print(json.dumps({"mode": None, **report}), file=output, flush=True)
+    # The package may be an older version's, of whose library nothing else must be seen.
+    spec = importlib.util.spec_from_file_location("test", os.path.join(package, "__init__.py"))
+    sys.modules["test"] = importlib.util.module_from_spec(spec)
+    importlib.import_module("test.support")
+    run_jitted(WarmUp())
+    for name in names:
+        if not (child := os.fork()):
+            for report in reports(name, float(share), seed, pattern):
+                print(json.dumps({"module": name, "mode": None, **report}), file=output, flush=True)
+            os._exit(0)
+        if os.waitpid(child, 0)[1]:
+            sys.exit(f"the process for {name} died")
 
 
 if __name__ == "__main__":
