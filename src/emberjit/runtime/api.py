@@ -21,8 +21,8 @@ from emberjit.ir.tensors import Call
 from emberjit.ir.torch_private import is_tracing
 from emberjit.recorder.table import opaque
 from emberjit.runtime.dispatch import DISABLED, Dispatcher
-from emberjit.runtime.entries import JittedObject, coroutine_entry, function_entry
-from emberjit.runtime.modules import COMPILED, jit_module
+from emberjit.runtime.entries import JittedObject, compiled_of, coroutine_entry, function_entry
+from emberjit.runtime.modules import jit_module
 from emberjit.runtime.recordings import reset_all
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -128,8 +128,8 @@ def _backend() -> Any:
 def dispatcher_of(jitted: object) -> Dispatcher:
     owner = getattr(jitted, "__self__", None)
     for module in (jitted, owner):
-        if id(module) in COMPILED and not hasattr(jitted, _DISPATCHER):
-            return COMPILED[id(module)][1]
+        if (found := compiled_of(module)) and not hasattr(jitted, _DISPATCHER):
+            return found.dispatcher
     dispatcher = getattr(jitted, _DISPATCHER, None)
     if isinstance(dispatcher, Dispatcher):
         return dispatcher

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -55,18 +56,67 @@ def coroutine_entry(entry: Callable[..., Any]) -> Callable[..., Any]:
     return jitted
 
 
-def method_entry(
-    cls: type,
-    name: str,
-    compiled: dict[int, tuple[Any, Dispatcher]],
-    is_bypassed: Callable[[], bool],
-) -> Callable[..., Any]:
-    """`cls`'s method, for a subclass. Instances listed in `compiled` run it on their originals."""
+class Compiled:
+    """What a jitted module stands for. It is not among its attributes, which are shared."""
+
+    __slots__ = ("__weakref__", "dispatcher", "original")
+
+    def __init__(self, original: Any, dispatcher: Dispatcher) -> None:
+        self.original, self.dispatcher = original, dispatcher
+
+
+_compiled: dict[int, weakref.ref[Compiled]] = {}
+
+
+def register(jitted: object, compiled: Compiled, *, keep: bool) -> None:
+    """Unless asked to `keep` it, this leaves `compiled` to be kept alive by the jitted module."""
+    _compiled[id(jitted)] = weakref.ref(compiled)
+    weakref.finalize(jitted, _forget, id(jitted), compiled if keep else None).atexit = False
+
+
+def _forget(identity: int, kept: Compiled | None) -> None:
+    del _compiled[identity]
+
+
+def compiled_of(module: object) -> Compiled | None:
+    reference = _compiled.get(id(module))
+    return None if reference is None else reference()
+
+
+def method_entry(cls: type, name: str, is_bypassed: Callable[[], bool]) -> Callable[..., Any]:
+    """`cls`'s method, for a subclass. A jitted instance runs it compiled, on its original."""
 
     def jitted(self: Any, /, *args: Any, **keywords: Any) -> Any:
-        if is_interpreted() or is_bypassed() or DISABLED.get() or id(self) not in compiled:
+        if is_interpreted() or is_bypassed() or DISABLED.get() or not (found := compiled_of(self)):
             return getattr(cls, name)(self, *args, **keywords)
-        original, dispatcher = compiled[id(self)]
-        return dispatcher.call((getattr(type(original), name), (original, *args), keywords))
+        original = found.original
+        return found.dispatcher.call((getattr(type(original), name), (original, *args), keywords))
 
     return jitted
+
+
+def original_method(cls: type, name: str) -> Callable[..., Any]:
+    """`cls`'s method, for a subclass. A jitted instance runs it plainly, on its original."""
+
+    def method(self: Any, /, *args: Any, **keywords: Any) -> Any:
+        found = compiled_of(self)
+        return getattr(cls, name)(found.original if found else self, *args, **keywords)
+
+    return method
+
+
+def stored_function_entry(name: str, is_bypassed: Callable[[], bool]) -> property:
+    """An attribute of the shared `__dict__`, whose function a jitted instance gives compiled."""
+
+    def get(self: Any) -> Any:
+        if name not in vars(self):
+            raise AttributeError(name)
+        function = vars(self)[name]
+        if is_interpreted() or not callable(function) or not (found := compiled_of(self)):
+            return function
+        return function_entry(function, found.dispatcher, is_bypassed)
+
+    def put(self: Any, function: Any) -> None:
+        vars(self)[name] = function
+
+    return property(get, put, lambda self: vars(self).pop(name))

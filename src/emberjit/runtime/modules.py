@@ -15,15 +15,21 @@ from torch import nn
 
 from emberjit.bytecode.primitives import is_interpreted
 from emberjit.runtime.dispatch import Dispatcher
-from emberjit.runtime.entries import method_entry
+from emberjit.runtime.entries import (
+    Compiled,
+    compiled_of,
+    method_entry,
+    original_method,
+    register,
+    stored_function_entry,
+)
+from emberjit.runtime.libraries import Entries, further_entries
 
 M = TypeVar("M", bound=nn.Module)
 ENTRIES = ("__call__", "forward")
 HIDDEN_FRAMES = True
+_SLOT = "_emberjit_compiled"
 
-# By the identity of each jitted module: its original, and its dispatcher. They cannot be among its
-# attributes, which are the original's too.
-COMPILED: dict[int, tuple[Any, Dispatcher]] = {}
 _subclasses: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
@@ -31,53 +37,55 @@ def jit_module(
     module: M, dispatcher: Dispatcher, is_bypassed: Callable[[], bool], again: Callable[..., Any]
 ) -> M:
     """`again(module, strict)` jits a copy."""
-    original = COMPILED[id(module)][0] if id(module) in COMPILED else module
-    cls = type(original)
+    found = compiled_of(module)
+    compiled = Compiled(found.original if found else module, dispatcher)
+    cls = type(compiled.original)
     subclass = _subclasses.get(id(cls))
     if subclass is None:
         subclass = _subclasses[id(cls)] = _subclass_of(cls, is_bypassed, again)
     jitted: M = object.__new__(subclass)
-    object.__setattr__(jitted, "__dict__", original.__dict__)
-    COMPILED[id(jitted)] = original, dispatcher
-    weakref.finalize(jitted, COMPILED.pop, id(jitted), None).atexit = False
+    object.__setattr__(jitted, "__dict__", compiled.original.__dict__)
+    has_slot = _SLOT in vars(subclass)
+    if has_slot:
+        object.__setattr__(jitted, _SLOT, compiled)
+    register(jitted, compiled, keep=not has_slot)
     return jitted
 
 
 def _subclass_of(cls: Any, is_bypassed: Callable[[], bool], again: Callable[..., Any]) -> type:
     def reduce(self: Any, protocol: int) -> Any:
-        if id(self) not in COMPILED:
+        if not (found := compiled_of(self)):
             return cls.__reduce_ex__(self, protocol)
-        original, dispatcher = COMPILED[id(self)]
-        return again, (original, dispatcher.strict)
+        return again, (found.original, found.dispatcher.strict)
 
     def shallow_copy(self: Any) -> Any:
-        if id(self) not in COMPILED:
+        if not (found := compiled_of(self)):
             twin = object.__new__(type(self))
             vars(twin).update(vars(self))
             return twin
-        original, dispatcher = COMPILED[id(self)]
-        return again(copy.copy(original), dispatcher.strict)
+        return again(copy.copy(found.original), found.dispatcher.strict)
 
     def deep_copy(self: Any, memo: dict[int, Any]) -> Any:
-        if id(self) not in COMPILED:
+        if not (found := compiled_of(self)):
             return cls.__deepcopy__(self, memo)
-        original, dispatcher = COMPILED[id(self)]
-        return again(copy.deepcopy(original, memo), dispatcher.strict)
+        return again(copy.deepcopy(found.original, memo), found.dispatcher.strict)
 
     def missing(self: Any, name: str) -> Any:
         # `parametrize` gives the original a new class, with properties that this one lacks.
-        if is_interpreted() or id(self) not in COMPILED:
+        if is_interpreted() or not (found := compiled_of(self)):
             return cls.__getattr__(self, name)
-        return getattr(COMPILED[id(self)][0], name)
+        return getattr(found.original, name)
 
     def assign(self: Any, name: str, value: Any) -> None:
         cls.__setattr__(self, name, value)
-        if name == "__class__" and id(self) in COMPILED:
-            COMPILED[id(self)][0].__class__ = value
+        if name == "__class__" and (found := compiled_of(self)):
+            found.original.__class__ = value
 
+    further = further_entries(cls)
     namespace: dict[str, Any] = {
-        name: functools.wraps(getattr(cls, name))(method_entry(cls, name, COMPILED, is_bypassed))
-        for name in ENTRIES
+        name: functools.wraps(getattr(cls, name))(method_entry(cls, name, is_bypassed))
+        for name in (*ENTRIES, *(further.methods if further else ()))
+        if hasattr(cls, name)
     }
     namespace |= {"__reduce_ex__": reduce, "__getattr__": missing, "__setattr__": assign}
     namespace["__copy__"] = shallow_copy
@@ -85,5 +93,23 @@ def _subclass_of(cls: Any, is_bypassed: Callable[[], bool], again: Callable[...,
         namespace["__deepcopy__"] = deep_copy
     for name in ("__module__", "__qualname__", "__doc__"):
         namespace[name] = getattr(cls, name)
+    if further:
+        namespace |= _library_members(cls, further, is_bypassed)
     subclass: type = type(cls)(cls.__name__, (cls,), namespace)
     return subclass
+
+
+def _library_members(cls: type, entries: Entries, is_bypassed: Callable[[], bool]) -> Any:
+    """For a library whose own loops drive the module, and which saves it by looking up its class.
+
+    Such loops store the jitted module in the shared `__dict__` (as a callback's model, say). The
+    collector can free that cycle only if the way back to the original is a slot.
+    """
+    members: dict[str, Any] = {"__slots__": (_SLOT,)}
+    members["__class__"] = property(lambda self: cls)
+    members |= {name: stored_function_entry(name, is_bypassed) for name in entries.functions}
+    return members | {
+        name: functools.wraps(getattr(cls, name))(original_method(cls, name))
+        for name in entries.of_original
+        if hasattr(cls, name)
+    }
