@@ -21,8 +21,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 .PHONY: test-opinfo test-modules test-tensor-programs
 .PHONY: test test-cpython test-pythons test-all demo lint conformance bench setup
 
+# Each worker keeps all of torch's threads, which must not spin while another worker needs the core.
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 \
+		--dist loadfile --no-loadscope-reorder $(ARGS)
 
 # CPython's own tests under the jit, on the environment's Python or the version in ARGS.
 test-cpython: setup

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from checking import check as check_against_eager
 
@@ -5,3 +7,14 @@ from checking import check as check_against_eager
 @pytest.fixture
 def check():
     return check_against_eager
+
+
+def pytest_collection_modifyitems(items):
+    """The files that take longest go first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.parent.name not in ("tests", "suites"))
+    items.sort(key=lambda item: item.path.name != "test_conformance.py")
+
+
+def pytest_collection_finish():
+    """Collections of garbage need not visit all that torch and transformers hold."""
+    gc.freeze()

@@ -10,6 +10,15 @@ import pytest
 
 CONFORMANCE = Path(__file__).parent / "conformance"
 GROUPS = sorted(file.stem for file in (CONFORMANCE / "cases").glob("*.py"))
+# The runner forks twice for each case. Without this start, every child imports the compiler again,
+# and its first collection of garbage copies all of torch's pages.
+START = """
+import gc, sys
+import emberjit.compiler, llvmlite.binding, torch._dynamo
+import run
+gc.freeze()
+sys.exit(run.main())
+"""
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="the runner forks")
 
@@ -17,8 +26,8 @@ pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="the runner fork
 @pytest.fixture(scope="module")
 def complaints():
     """The runner's line for each case that is not ok, once it is known that all of them ran."""
-    command = [sys.executable, CONFORMANCE / "run.py", "emberjit"]
-    run = subprocess.run(command, capture_output=True, text=True)
+    command = [sys.executable, "-c", START, "emberjit"]
+    run = subprocess.run(command, cwd=CONFORMANCE, capture_output=True, text=True)
     totals = re.search(r"^(\d+) of ([1-9]\d*) ok, \d+ uncompiled, \d+ wrong$", run.stdout, re.M)
     assert totals, f"the runner did not finish:\n{run.stdout[-2000:]}\n{run.stderr[-4000:]}"
     lines = re.findall(r"^(?:wrong|uncompiled) +\w+\.\w+: .*$", run.stdout, re.M)
