@@ -82,6 +82,19 @@ def test_hooks_run_once_and_see_the_original(pair):
     assert len(seen) == 6
 
 
+def test_it_is_the_same_key_as_the_original(pair, check):
+    original, jitted = pair
+    names = {module: name for name, module in jitted.named_modules(prefix="net")}
+    assert names[original] == "net" and weakref.WeakKeyDictionary(names)[original] == "net"
+    assert jitted == original == jit(original) and jitted != Network() != jit(Network())
+
+    def look_up():
+        return names[original], len({original, jitted}), len(list(jitted.parameters()))
+
+    check(look_up, cuts=0)
+    check(lambda: (jitted == original, jitted != original.layer))
+
+
 def test_methods_reach_the_compiled_forward_and_the_original_stays_eager(pair):
     original, jitted = pair
     for _ in range(3):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 import operator
 import types
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,9 @@ from emberjit.recorder.values import ATOMS, Shadow, Value
 
 # `__hash__` methods, beside `object`'s, under which an object equals only itself.
 HASHED_BY_IDENTITY: set[object] = set()
+# Those under which an object stands for another, with the function that gives the other, which is
+# hashed by identity.
+HASHED_AS_ANOTHER: dict[object, Callable[[Any], Any]] = {}
 _HASHED_AS_ATOMS = [(base.__hash__, base.__eq__) for base in (str, int)]
 
 
@@ -44,12 +47,16 @@ def key_of(tracer: Tracer, value: Value) -> Hashable:
     hashing, equality = lookup(cls, "__hash__"), lookup(cls, "__eq__")
     if hashing is tuple.__hash__ and equality is tuple.__eq__:
         return tuple(_constant_key(tracer, item) for item in all_items(tracer, value))
-    if hashing in HASHED_BY_IDENTITY or (hashing is object.__hash__ and equality is object.__eq__):
+    other = None if value.unbuilt else HASHED_AS_ANOTHER.get(hashing)
+    is_plain = hashing is object.__hash__ and equality is object.__eq__
+    if is_plain or hashing in HASHED_BY_IDENTITY or other is not None:
         if not has_flag(cls, 1 << 8):
             for name, method in (("__hash__", hashing), ("__eq__", equality)):
                 tracer.fix(tracer.load(method, lookup, cls, name))
         if issubclass(cls, type | int | str) and not value.unbuilt:
             return tracer.fix(value)  # type: ignore[no-any-return]
+        if other is not None:
+            value = tracer.load(other(value.real), other, value.operand)
         shadow = tracer.shadow(value)
         shadow.keyed = True
         return shadow

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from emberjit.bytecode.primitives import is_interpreted
+from emberjit.recorder.keys import HASHED_AS_ANOTHER
 from emberjit.runtime.dispatch import Dispatcher
 from emberjit.runtime.entries import (
     Compiled,
@@ -37,8 +38,7 @@ def jit_module(
     module: M, dispatcher: Dispatcher, is_bypassed: Callable[[], bool], again: Callable[..., Any]
 ) -> M:
     """`again(module, strict)` jits a copy."""
-    found = compiled_of(module)
-    compiled = Compiled(found.original if found else module, dispatcher)
+    compiled = Compiled(_original_of(module), dispatcher)
     cls = type(compiled.original)
     subclass = _subclasses.get(id(cls))
     if subclass is None:
@@ -50,6 +50,23 @@ def jit_module(
         object.__setattr__(jitted, _SLOT, compiled)
     register(jitted, compiled, keep=not has_slot)
     return jitted
+
+
+def _original_of(module: Any) -> Any:
+    found = compiled_of(module)
+    return found.original if found else module
+
+
+def _hash(module: Any) -> int:
+    """A table that is keyed by modules, as `fully_shard` keeps one, has one entry for the two."""
+    return object.__hash__(_original_of(module))
+
+
+def _equals(module: Any, other: object) -> Any:
+    return _original_of(module) is _original_of(other) or NotImplemented
+
+
+HASHED_AS_ANOTHER[_hash] = _original_of
 
 
 def _subclass_of(cls: Any, is_bypassed: Callable[[], bool], again: Callable[..., Any]) -> type:
@@ -89,6 +106,8 @@ def _subclass_of(cls: Any, is_bypassed: Callable[[], bool], again: Callable[...,
     }
     namespace |= {"__reduce_ex__": reduce, "__getattr__": missing, "__setattr__": assign}
     namespace["__copy__"] = shallow_copy
+    if cls.__hash__ is object.__hash__ and cls.__eq__ is object.__eq__:
+        namespace |= {"__hash__": _hash, "__eq__": _equals}
     if hasattr(cls, "__deepcopy__"):
         namespace["__deepcopy__"] = deep_copy
     for name in ("__module__", "__qualname__", "__doc__"):
