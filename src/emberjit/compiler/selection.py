@@ -65,15 +65,20 @@ def select(graph: list[Step | Call], backend: Backend) -> dict[Call, list[Term]]
     able: dict[Call, list[Term]] = {}
     chosen: set[Call] = set()
     writer: dict[Memory, Call] = {}
+    previous: Call | None = None
     for call in graph:
         if not isinstance(call, Call):
             continue
         found = _terms_if_able(call, backend)
+        neighbour, previous = previous, call
         if found is None:
             for tensor in call.writes:
                 writer.pop(tensor.memory, None)
             continue
         able[call] = found
+        # Kernels in a row are one native call, which beats a call of torch's for each update.
+        if neighbour in able:
+            chosen.update(one for one in (neighbour, call) if _is_update(one, able[one]))
         read = [term.tensor for term in found if isinstance(term, terms.Read)]
         written = [tensor for tensor, _ in call.lowering.assignments]
         for tensor in read + written:
@@ -108,6 +113,12 @@ def _terms_if_able(call: Call, backend: Backend) -> list[Term] | None:
         if is_slow and size > SLOW_ELEMENTS:
             return None
     return found
+
+
+def _is_update(call: Call, found: list[Term]) -> bool:
+    return bool(call.writes) and not any(
+        isinstance(term, terms.Gather | terms.Concatenate) for term in found
+    )
 
 
 def _pays_alone(call: Call, found: list[Term]) -> bool:

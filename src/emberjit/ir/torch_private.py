@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -61,6 +62,7 @@ STATE_READERS: tuple[Any, ...] = tuple(
         *("_get_tracing_state", "_is_tracing", "_get_cudnn_enabled", "_get_mkldnn_enabled"),
         *("_get_deterministic_algorithms", "_are_functorch_transforms_active"),
         *("_len_torch_dispatch_stack", "_get_privateuse1_backend_name", "_get_default_device"),
+        "_accelerator_getAccelerator",
     )
 )
 PURE_FUNCTIONS: tuple[Any, ...] = (
@@ -107,10 +109,43 @@ unwrap_if_dead: Any = torch._C._functorch.unwrap_if_dead
 # What `torch.ops` is made of: a name with all its overloads, and one of those.
 OperatorPacket: Any = torch._ops.OpOverloadPacket
 OperatorOverload: Any = torch._ops.OpOverload
+ScriptObjectOverload: Any = torch._ops.TorchBindOpOverload
+
+
+def operator_name(operator: Any) -> str:
+    """Of a packet or an overload, as `namespace::name`."""
+    packet = operator if isinstance(operator, OperatorPacket) else operator.overloadpacket
+    return str(packet._qualified_op_name)
 
 
 def aten_name(operator: Any) -> str | None:
     """The name of a packet or an overload, if it is one of the built-in ones."""
-    packet = operator if type(operator) is OperatorPacket else operator.overloadpacket
-    namespace, _, name = packet._qualified_op_name.partition("::")
-    return str(name) if namespace == "aten" else None
+    namespace, _, name = operator_name(operator).partition("::")
+    return name if namespace == "aten" else None
+
+
+# What `record_function` calls on the way in and on the way out.
+RANGE_OPERATORS = "profiler::_record_function_enter_new", "profiler::_record_function_exit"
+
+
+def open_range(name: str) -> Any:
+    return torch.ops.profiler._record_function_enter_new(name, None)
+
+
+def is_profiling() -> bool:
+    """The flag covers a profiler that another thread has started for all of them."""
+    return torch.autograd.profiler._is_profiler_enabled or torch._C._autograd._profiler_enabled()
+
+
+group_tensors: Any = torch._C._group_tensors_by_device_and_dtype
+
+
+def foreach_operation(name: str) -> Any:
+    return getattr(torch, f"_foreach_{name}", None)
+
+
+@functools.cache
+def foreach_returns_list() -> bool:
+    """Whether an in-place one returns its first argument, or None."""
+    with DisableOverrides():
+        return foreach_operation("zero_")([torch.empty(1, device="cpu")]) is not None

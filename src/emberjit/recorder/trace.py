@@ -17,6 +17,7 @@ from emberjit.ir.nodes import (
 )
 from emberjit.ir.sizes import Expression
 from emberjit.ir.tensors import Call, Tensor
+from emberjit.recorder.ordering import Consequences
 from emberjit.recorder.reasons import Cut, CutBefore
 
 
@@ -27,9 +28,21 @@ class Trace:
         self.guards: list[Step] = []
         self.graph: list[Step | Call] = []
         self.locate = locate
-        # Set by a write that cannot be undone. From then on nothing may fail.
-        self.committed = False
+        self._final: Consequences | None = None
         self._steps: dict[Hashable, Step] = {}
+
+    def commit(self, call: Call) -> None:
+        """Say, before it is appended, that a call cannot be undone."""
+        self._final = self._final or Consequences(self.graph)
+        self._final.start_at(call)
+
+    @property
+    def committed(self) -> bool:
+        return self._final is not None
+
+    def may_fail(self, step: Step | Call) -> bool:
+        """Whether a step could replay before all that cannot be undone."""
+        return self._final is None or not self._final.include(step)
 
     def step(
         self,
@@ -49,7 +62,9 @@ class Trace:
             step = kind(function, args, keywords, hint=hint, late=late, required=required)
             self.append(step)
             self._steps[key] = step
-        elif required:
+        elif required and not step.required:
+            if step.late and not self.may_fail(step):
+                raise CutBefore(Cut.CHECK)
             step.required = True
         return step
 
@@ -61,7 +76,7 @@ class Trace:
 
     def append(self, step: Step) -> None:
         if step.required:
-            if step.late and self.committed:
+            if step.late and not self.may_fail(step):
                 raise CutBefore(Cut.CHECK)
             step.location = self.locate()
         (self.graph if step.late else self.guards).append(step)

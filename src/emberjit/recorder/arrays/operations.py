@@ -130,8 +130,9 @@ def store(tracer: Tracer, array: Value, key: Value, value: Value) -> Value:
     tracer.idle_since = tracer.instructions
     if call.writes:
         operator.setitem(*given.reals)
+        if not state.can_undo(roots):
+            tracer.trace.commit(call)
         tracer.trace.graph.append(call)
-        tracer.trace.committed |= not state.can_undo(roots)
         state.written.update(dict.fromkeys(roots))
     return NONE
 

@@ -6,10 +6,12 @@ import cmath
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 from emberjit.ir.assumptions import Assumptions
+from emberjit.ir.nodes import Step
 from emberjit.ir.sizes import Expression, Quotient, Size, hint, lower_bound, symbolic
+from emberjit.recorder.history import origin_key
 from emberjit.recorder.plain_data import compute
 from emberjit.recorder.table import PURE, models
 from emberjit.recorder.tracer import Tracer
@@ -39,11 +41,28 @@ def arithmetic(tracer: Tracer, operation: Callable[..., Any], left: Value, right
                 return tracer.size(_simple(tracer, operation(one, other)))
             if operation in COMPARISONS and (known := _evident(operation, one, other)) is not None:
                 return Value(known)
+    if operation not in COMPARISONS:
+        _expect_changes(tracer, left, right)
     kinds = {left.cls, right.cls}
     total = (operation in COMPARISONS and (kinds <= {int, float, bool} or len(kinds) == 1)) or (
         operation in _POLYNOMIAL and kinds == {float}
     )
     return compute(tracer, operation, [left, right], total=total)
+
+
+def _expect_changes(tracer: Tracer, *values: Value) -> None:
+    """A float in a dict of settings is often scheduled, and costs next to nothing as a step.
+
+    Such a dict is itself an item or an attribute: it is no namespace, and no call's keywords.
+    """
+    for value in values:
+        if value.cls is float and value.loaded and _is_item(step := value.node):
+            if type(step.args[1]) is str and _is_item(step.args[0]):
+                tracer.history.promote(origin_key(step))
+
+
+def _is_item(node: object) -> TypeGuard[Step]:
+    return type(node) is Step and node.function in (operator.getitem, dict.get)
 
 
 def _is_positive(size: Size) -> bool:
@@ -86,6 +105,7 @@ def _simple(tracer: Tracer, size: Size) -> Size:
 def negated(tracer: Tracer, value: Value) -> Value:
     if value.cls is int:
         return tracer.size(-tracer.scalar(value))
+    _expect_changes(tracer, value)
     return compute(tracer, operator.neg, [value], total=value.cls is float)
 
 

@@ -1,5 +1,23 @@
 """The recorder's models of torch. Importing this package fills the tables."""
 
-from emberjit.recorder.tensors import functions, library, metadata, modes, operations, subclasses
+from emberjit.recorder.tensors import (
+    foreach,
+    functions,
+    library,
+    metadata,
+    modes,
+    operations,
+    profiling,
+    subclasses,
+)
 
-__all__ = ["functions", "library", "metadata", "modes", "operations", "subclasses"]
+__all__ = [
+    "foreach",
+    "functions",
+    "library",
+    "metadata",
+    "modes",
+    "operations",
+    "profiling",
+    "subclasses",
+]

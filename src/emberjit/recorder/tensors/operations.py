@@ -11,9 +11,15 @@ from emberjit import ops
 from emberjit.interpreter import stubs
 from emberjit.ir.assumptions import Assumptions
 from emberjit.ir.modes import switches
-from emberjit.ir.nodes import Guard, Operand, Step, nodes_in
+from emberjit.ir.nodes import Guard, Node, Operand, Step, hint_of, nodes_in
 from emberjit.ir.tensors import Call, Tensor
-from emberjit.ir.torch_private import TENSOR_METHODS, OperatorOverload, OperatorPacket
+from emberjit.ir.torch_private import (
+    TENSOR_METHODS,
+    OperatorOverload,
+    OperatorPacket,
+    ScriptObjectOverload,
+    operator_name,
+)
 from emberjit.ops.natives import Reading, native_of, reading
 from emberjit.recorder.plain_data import TUPLES, as_builtin, bounds_of
 from emberjit.recorder.reasons import LIMITS, Unmodelled
@@ -31,6 +37,8 @@ _LEGACY_TYPE = type(torch.FloatTensor)
 UNBOXED: dict[type, Callable[[Tracer, Value], Value]] = {}
 # The operations that look at such a number's own type.
 _TELL_NUMBERS_APART = ("tensor", "as_tensor", "asarray", "new", "new_tensor", "__setitem__")
+# Models of operators outside `aten`, by qualified name. They take positional arguments.
+CUSTOM_OPERATORS: dict[str, Callable[..., Value]] = {}
 
 
 class Arguments:
@@ -108,12 +116,31 @@ def operate(
 ) -> Value | None:
     def make() -> Value:
         unboxes = getattr(function, "__name__", "") not in _TELL_NUMBERS_APART
-        state, given = state_of(tracer), Arguments(tracer, args, keywords, unboxes)
+        named = {name: _as_taken(tracer, function, name, v) for name, v in keywords.items()}
+        state, given = state_of(tracer), Arguments(tracer, args, named, unboxes)
         result: Value = under_modes(state, _operate, tracer, state, function, args, keywords, given)
         return result
 
     tracer.idle_since = tracer.instructions
     return unless_overridden(tracer, function, args, keywords, make)
+
+
+def _as_taken(tracer: Tracer, function: Any, keyword: str, value: Value) -> Value:
+    """A tensor that is passed for a number (`alpha=-rate`) is that number."""
+    if value.cls is not torch.Tensor or (native := native_of(function)) is None:
+        return value
+    kinds = {one.named[keyword].type for one in native.overloads if keyword in one.named}
+    if kinds != {"number"} or (node := node_of(tracer, value)).sizes or node.requires_grad:
+        return value
+    return _known_number(tracer, value, only_updated=False) or value
+
+
+def _known_number(tracer: Tracer, tensor: Value, *, only_updated: bool) -> Value | None:
+    scalars = state_of(tracer).scalars
+    number = scalars.number_in(tracer, node_of(tracer, tensor), only_updated=only_updated)
+    if number is None:
+        return None
+    return Value(hint_of(number), number if isinstance(number, Node) else None, typed=True)
 
 
 def _operate(
@@ -203,14 +230,17 @@ def _append(
         generators = [transactions.default_generator(node.device) for node in tensors]
     final = not state.can_undo(roots) or any(generator is None for generator in generators)
     late = [c for c in assumptions.conditions if any(node.late for node in nodes_in(c.args))]
-    checked = call.fallible or bool(late) or any(isinstance(step, Guard) for step in after)
-    if checked and (final or trace.committed):
-        return False
     afterwards = [c for c in late if not set(after).isdisjoint(nodes_in(c.args))]
+    checked = call.fallible or bool(afterwards) or any(isinstance(step, Guard) for step in after)
+    if checked and (final or not trace.may_fail(call)):
+        return False
+    if not all(trace.may_fail(Step(c.function, c.args)) for c in late):
+        return False
     tracer.assume([c for c in assumptions.conditions if not any(c is a for a in afterwards)])
+    if final:
+        trace.commit(call)
     trace.graph += [call, *after]
     tracer.assume(afterwards)
-    trace.committed |= final
     state.written.update(dict.fromkeys(roots))
     for generator in generators:
         if generator is not None and not any(generator is known for known in state.generators):
@@ -221,11 +251,15 @@ def _append(
 FAMILIES.append((ops.is_operation, operate))
 
 
-@models(OperatorPacket.__call__, OperatorOverload.__call__)
+@models(OperatorPacket.__call__, OperatorOverload.__call__, ScriptObjectOverload.__call__)
 def call_operator(
     tracer: Tracer, operator: Value, /, *args: Value, **keywords: Value
 ) -> Value | None:
     """`torch.ops`. A schema names what is written by keyword in its own way, so those are cuts."""
+    custom = CUSTOM_OPERATORS.get(operator_name(operator.real))
+    if custom is not None and not keywords:
+        tracer.fix(operator)
+        return custom(tracer, *args)
     native = native_of(operator.real)
     if native is None or "self" in keywords:
         raise Unmodelled
@@ -261,7 +295,13 @@ def _reader(function: Any, *, fallible: bool) -> None:
         return read_data(tracer, function, *args, fallible=fallible, **keywords)
 
 
-for _name in ("item", "tolist", "__bool__", "__float__", "__index__", "is_nonzero", "equal"):
+@overridable(TENSOR_METHODS.item)
+def item(tracer: Tracer, tensor: Value) -> Value:
+    known = _known_number(tracer, tensor, only_updated=True)
+    return known or read_data(tracer, TENSOR_METHODS.item, tensor, fallible=False)
+
+
+for _name in ("tolist", "__bool__", "__float__", "__index__", "is_nonzero", "equal"):
     _reader(vars(TENSOR_METHODS)[_name], fallible=False)
 for _function in (TENSOR_METHODS.__int__, TENSOR_METHODS.allclose, torch.allclose, torch.equal):
     _reader(_function, fallible=True)

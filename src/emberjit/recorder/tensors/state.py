@@ -18,8 +18,10 @@ from emberjit.ir.sizes import Expression, Size, hint, symbolic
 from emberjit.ir.tensors import Call, Tensor
 from emberjit.recorder import classes
 from emberjit.recorder.history import origin_key
+from emberjit.recorder.ordering import checks_first
 from emberjit.recorder.reasons import LIMITS, Cut, CutBefore, Unmodelled
 from emberjit.recorder.tensors import transactions
+from emberjit.recorder.tensors.scalars import Scalars
 from emberjit.recorder.tensors.watchers import Effect, Watchers, unwatched
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import Shadow, Value
@@ -106,6 +108,7 @@ class TensorState:
         self.watchers = Watchers(tracer)
         # Whether a mode or a subclass could see what guards and the graph do with tensors.
         self.shielded = self.watchers.on_entry
+        self.scalars = Scalars()
 
     def admit(self, tracer: Tracer, cls: type) -> None:
         """Let a class's instances into the graph, if torch's kernels treat them as plain ones."""
@@ -147,6 +150,7 @@ class TensorState:
             origin=origin,
         )
         self.add_input(node, real)
+        self.scalars.note_input(node, real)
         return node
 
     def add_input(self, node: Tensor, real: Any) -> None:
@@ -235,7 +239,7 @@ class TensorState:
         segment.modes = self.entry
         segment.shield = torch_private.DisableOverrides if self.shielded else None
         segment.writes = bool(self.written or self.generators)
-        graph = tracer.trace.graph
+        graph = tracer.trace.graph = checks_first(tracer.trace.graph)
         checks = [index for index, step in enumerate(graph) if is_check(step)]
         before = (
             [step for step in graph[: checks[-1] + 1] if isinstance(step, Call)] if checks else []

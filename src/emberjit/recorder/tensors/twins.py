@@ -129,6 +129,16 @@ def from_items(cls: Any, items: Any) -> Any:
     return cls(tuple(items))
 
 
+def call_each(function: Any, rows: Any) -> Any:
+    return tuple([function(*args, **keywords) for args, keywords in rows])
+
+
+def change_each(function: Any, rows: Any, result: Any) -> Any:
+    for args, keywords in rows:
+        function(*args, **keywords)
+    return result
+
+
 def apply_function(cls: Any, context: Any, sets_up: bool, is_tracked: bool, *args: Any) -> Any:
     """A custom autograd function: `forward` first, and then the node that stands for it."""
     was_enabled = switch_grad(False)
