@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils._pytree
 
 # The native callables: the class with the tensor methods, and the namespaces with the functions.
 TENSOR_METHODS: Any = torch._C.TensorBase
@@ -105,6 +106,8 @@ def set_override_level(level: int) -> None:
 FunctionBase: Any = torch._C._FunctionBase
 CONTEXT_CLASS = "_backward_cls"
 unwrap_if_dead: Any = torch._C._functorch.unwrap_if_dead
+
+pytree: Any = torch.utils._pytree
 
 # What `torch.ops` is made of: a name with all its overloads, and one of those.
 OperatorPacket: Any = torch._ops.OpOverloadPacket

@@ -1,0 +1,23 @@
+"""Maps whose keys are data: `TensorMap`, and TensorFlow's seven functions on it."""
+
+from emberjit.maps._functions import (
+    empty_tensor_map,
+    tensor_map_erase,
+    tensor_map_has_key,
+    tensor_map_insert,
+    tensor_map_lookup,
+    tensor_map_size,
+    tensor_map_stack_keys,
+)
+from emberjit.maps._tensor_map import TensorMap
+
+__all__ = [
+    "TensorMap",
+    "empty_tensor_map",
+    "tensor_map_erase",
+    "tensor_map_has_key",
+    "tensor_map_insert",
+    "tensor_map_lookup",
+    "tensor_map_size",
+    "tensor_map_stack_keys",
+]
