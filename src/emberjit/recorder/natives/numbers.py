@@ -56,9 +56,9 @@ def _expect_changes(tracer: Tracer, *values: Value) -> None:
     Such a dict is itself an item or an attribute: it is no namespace, and no call's keywords.
     """
     for value in values:
-        if value.cls is float and value.loaded and _is_item(step := value.node):
-            if type(step.args[1]) is str and _is_item(step.args[0]):
-                tracer.history.promote(origin_key(step))
+        step = value.node if value.cls is float and value.loaded else None
+        if _is_item(step) and type(step.args[1]) is str and _is_item(step.args[0]):
+            tracer.history.promote(origin_key(step))
 
 
 def _is_item(node: object) -> TypeGuard[Step]:
