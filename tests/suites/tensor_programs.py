@@ -138,7 +138,8 @@ def source_of(program: Program) -> str:
         name = None if template in WRITES else f"x{len(names)}"
         line = line if name is None else f"{name} = {line}"
         try:
-            exec(line, scope)
+            with warnings.catch_warnings(action="ignore"):
+                exec(line, scope)
         except (RuntimeError, IndexError, TypeError, ValueError):
             continue
         if name is None or scope[name].numel() <= 5000:
@@ -149,8 +150,7 @@ def source_of(program: Program) -> str:
 
 
 def check_program(program: Program, tally: Tally) -> None:
-    with warnings.catch_warnings(action="ignore"):
-        source, scope = source_of(program), {"torch": torch}
+    source, scope = source_of(program), {"torch": torch}
     exec(source, scope)
     plain: Any = scope["program"]
     jitted = emberjit.jit(plain, strict=True)
@@ -165,7 +165,8 @@ def check_program(program: Program, tally: Tally) -> None:
 
 
 def run_programs(count: int, seed: int, *, shrink: bool = True) -> Tally:
-    """Raises for the first program that differs."""
+    """Raises for the first program that differs. One that has passed before does not count."""
+    passed: set[tuple[str, str]] = set()
     tally, phases = Tally(), [hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * shrink]
 
     @hypothesis.seed(seed)
@@ -179,7 +180,10 @@ def run_programs(count: int, seed: int, *, shrink: bool = True) -> Tally:
     )
     @hypothesis.given(programs)
     def agrees(program: Program) -> None:
+        identity = source_of(program), str(program.inputs)
+        hypothesis.assume(identity not in passed)
         check_program(program, tally)
+        passed.add(identity)
 
     agrees()
     return tally
