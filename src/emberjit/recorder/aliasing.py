@@ -42,7 +42,7 @@ def _changed_keys(written: list[Shadow]) -> set[Any] | None:
     keys: set[Any] = set()
     for shadow in written:
         content = shadow.content
-        if not isinstance(content, Entries) or content.unsteady or shadow.fields:
+        if not isinstance(content, Entries) or content.unsteady or content.cleared or shadow.fields:
             return None
         keys.update(content.changed)
     return keys if all(type(key) is str for key in keys) else None

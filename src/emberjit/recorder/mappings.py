@@ -29,6 +29,7 @@ class Entries:
     __slots__ = (
         "base",
         "changed",
+        "cleared",
         "inspected",
         "known",
         "log",
@@ -52,10 +53,15 @@ class Entries:
         # Whether anything depends on all the keys, and whether a key is a run-time value.
         self.inspected = False
         self.unsteady = False
+        self.cleared = False
 
     @property
     def is_set(self) -> bool:
         return self.base is set or self.base is frozenset
+
+    @property
+    def is_as_on_entry(self) -> bool:
+        return self.source is not None and not self.changed and not self.cleared
 
     def parts(self) -> list[Value]:
         return [part for pair in (self.known or {}).values() for part in pair]
@@ -63,7 +69,7 @@ class Entries:
     def get(self, tracer: Tracer, key: Value) -> Value:
         filed = key_of(tracer, key)
         if self.unsteady or type(filed) is Changing:
-            if self.source is not None and not self.changed:
+            if self.is_as_on_entry:
                 self.inspected = True
                 return self._on_entry(tracer, filed)
             filed = self._find(tracer, filed)
@@ -94,6 +100,11 @@ class Entries:
                 self.mirror = None
             else:
                 self.move(set.discard if value is EMPTY else set.add, filed)
+
+    def clear(self) -> None:
+        self.known, self.changed, self.log, self.moves = {}, {}, [], []
+        self.mirror = set() if self.is_set else None
+        self.cleared, self.unsteady = True, False
 
     def move(self, method: Callable[..., Any], argument: Any) -> None:
         method(self.mirror, argument)
@@ -240,7 +251,7 @@ class Entries:
 
     def keys(self, tracer: Tracer) -> list[Value]:
         known = self.all(tracer)
-        if not self.is_set or (self.source is not None and not self.changed) or len(known) < 2:
+        if not self.is_set or self.is_as_on_entry or len(known) < 2:
             return [key for key, _ in known.values()]
         if self.mirror is None:
             raise Unmodelled

@@ -178,6 +178,13 @@ def remove_member(tracer: Tracer, members: Value, item: Value) -> Value:
     return take(tracer, members, item, EMPTY)
 
 
+@models(set.clear)
+def clear_members(tracer: Tracer, members: Value) -> Value:
+    entries_of(tracer, members).clear()
+    tracer.effect(tracer.shadow(members), set.clear)
+    return NONE
+
+
 @models(set.update)
 def update_members(tracer: Tracer, members: Value, source: Value) -> Value | None:
     """A set grows its table at once for another set, which decides its order."""
