@@ -166,6 +166,24 @@ def terms_of(size: Size) -> tuple[tuple[Monomial, int], ...]:
     return size.terms if isinstance(size, Expression) else (((), size),)
 
 
+def substituted(size: Size, value_of: Callable[[Symbol], Size]) -> Size:
+    """The size with something else in the place of each symbol."""
+    if not isinstance(size, Expression):
+        return size
+    total: Size = 0
+    for atoms, k in size.terms:
+        term: Size = k
+        for atom in atoms:
+            if isinstance(atom, Symbol):
+                term = term * value_of(atom)
+            else:
+                term = term * (
+                    substituted(atom.top, value_of) // substituted(atom.bottom, value_of)
+                )
+        total = total + term
+    return total
+
+
 def lower_bound(size: Size) -> int | None:
     """A bound that holds on every call, if one is evident."""
     total = 0

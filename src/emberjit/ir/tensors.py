@@ -85,6 +85,15 @@ class Modes(NamedTuple):
     autocast_cache: bool
 
 
+class Tracked(NamedTuple):
+    """A call that autograd records, as its declaration took it, and its lowering without that."""
+
+    operation: Any
+    args: tuple[Operand, ...]
+    keywords: Mapping[str, Operand]
+    lowering: Any
+
+
 @dataclass(eq=False, slots=True)
 class Call:
     """A call of one of torch's native functions; a method has its tensor as first argument.
@@ -93,6 +102,7 @@ class Call:
     that is one of the arguments (in-place calls, a needless `contiguous`) is that very node.
     `writes` are the arguments whose elements change. A `fallible` call can raise on some values
     that pass the guards. `lowering` is for the compiler, from the operation's declaration.
+    A call that autograd records has none, and is `tracked` if kernels could take its tensors.
     """
 
     function: Callable[..., Any]
@@ -106,3 +116,4 @@ class Call:
     random: bool = False
     fallible: bool = True
     lowering: Any = field(default=None, repr=False)
+    tracked: Tracked | None = field(default=None, repr=False)

@@ -9,6 +9,7 @@ always named `x`, and `out=` and the in-place spelling are handled for it.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -194,6 +195,10 @@ def spread(operands: Sequence[Operand]) -> Sequence[Operand]:
 _KEYWORD_ALIASES = {"input": "x", "self": "x", "axis": "dim", "keepdims": "keepdim"}
 
 
+def _renamed(keywords: Mapping[str, Operand]) -> dict[str, Operand]:
+    return {_KEYWORD_ALIASES.get(k, k): v for k, v in keywords.items() if k != "out"}
+
+
 class Operation:
     """All that is declared about one operation.
 
@@ -214,20 +219,27 @@ class Operation:
         return cast(Outcome, self.apply(use, args, keywords))
 
     def apply(self, use: Use, args: Sequence[Operand], keywords: Mapping[str, Operand]) -> Any:
-        if keywords:
-            keywords = {_KEYWORD_ALIASES.get(k, k): v for k, v in keywords.items() if k != "out"}
+        keywords = keywords and _renamed(keywords)
         form = (len(args), *keywords)
         if form not in self._forms:
-            self._forms[form] = self._accepts(len(args), keywords)
+            self._forms[form] = self.bind(args, keywords) is not None
         require(self._forms[form])
         return self.rule(use, *args, **keywords)
 
-    def _accepts(self, count: int, keywords: Mapping[str, Operand]) -> bool:
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.rule)
+
+    def bind(
+        self, args: Sequence[Operand], keywords: Mapping[str, Operand]
+    ) -> dict[str, Operand] | None:
+        """The operands by the rule's names for them, defaults included; None if they do not fit."""
         try:
-            inspect.signature(self.rule).bind(None, *range(count), **keywords)
+            bound = self._signature.bind(None, *args, **_renamed(keywords))
         except TypeError:
-            return False
-        return True
+            return None
+        bound.apply_defaults()
+        return bound.arguments
 
 
 OPERATIONS: dict[str, Operation] = {}

@@ -7,7 +7,7 @@ after each call. Whichever is used, the real result has the last word.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MethodDescriptorType
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 from emberjit.ir.assumptions import Assumptions
 from emberjit.ir.nodes import Step
 from emberjit.ir.sizes import Size, hint
-from emberjit.ir.tensors import Call, Tensor
+from emberjit.ir.tensors import Call, Tensor, Tracked
 from emberjit.ir.terms import Lowering, Term
 from emberjit.ir.torch_private import share_storage
 from emberjit.ops import layouts
@@ -104,7 +104,7 @@ class _Description:
         if settled and reads is Reading.NOTHING and self._is_plain_view():
             self._take_results(observe=False)
             call.fallible = False
-            call.lowering = _ONLY_VIEWS if self._can_lower() else None
+            self._offer(lambda: _ONLY_VIEWS)
             return []
         start = len(conditions)
         try:
@@ -112,7 +112,7 @@ class _Description:
         except Unsupported:
             del conditions[start:]
             self.observer.steps.clear()
-            call.fallible, call.lowering = True, None
+            call.fallible, call.lowering, call.tracked = True, None, None
             if not self._take_results(observe=not settled):
                 return None
         return self.observer.steps
@@ -212,8 +212,18 @@ class _Description:
             call.fallible = True
             return
         call.fallible = use.fallible or (bool(call.writes) and self._tracks_gradient())
-        if self._can_lower():
-            call.lowering = self._lower(assigned)
+        self._offer(lambda: self._lower(assigned))
+
+    def _offer(self, lower: Callable[[], Lowering | None]) -> None:
+        """Give the call to the compiler, if that can take it: as it is, or with its gradient."""
+        call, operands = self.call, self.operands
+        if not self._suits_kernels():
+            return
+        if self._is_untracked():
+            call.lowering = None if call.random else lower()
+        elif self._tracks_gradient() and not call.writes and self.native.family in OPERATIONS:
+            operation, lowering = OPERATIONS[self.native.family], None if call.random else lower()
+            call.tracked = Tracked(operation, operands.args, operands.keywords, lowering)
 
     def _view(self, view: View, real: torch.Tensor) -> Tensor:
         source = view.source
@@ -279,15 +289,20 @@ class _Description:
         involved = [result for result in self.call.results if result is not None]
         return self.call.modes.grad and any(t.requires_grad for t in (*involved, *self.call.writes))
 
-    def _can_lower(self) -> bool:
+    def _suits_kernels(self) -> bool:
         call = self.call
         results = [result for result in call.results if result is not None]
-        if call.random or self.operands.keywords.get("pin_memory"):
+        if self.operands.keywords.get("pin_memory"):
             return False
         if not all(t.plain and t.dtype in LOWERED_DTYPES for t in (*self.tensors, *results)):
             return False
-        if self.native.autocasts and any(row[:2] == ("cpu", True) for row in call.modes.autocast):
-            return False
+        autocasting = any(row[:2] == ("cpu", True) for row in call.modes.autocast)
+        return not (self.native.autocasts and autocasting)
+
+    def _is_untracked(self) -> bool:
+        """Whether a kernel would leave autograd's state as the call does."""
+        call = self.call
+        results = [result for result in call.results if result is not None]
         if not call.writes and all(result in self.tensors for result in results):
             return True
         if self._tracks_gradient():

@@ -30,6 +30,13 @@ class Limits:
     failed_checks: int = 6
     # After this many, a call whose sizes come from data is a cut, so that guards see those sizes.
     failed_size_checks: int = 2
+    # An autograd node ends at this many bytes of parameters, so that their gradients come early.
+    node_parameter_bytes: int = 4 << 20
+    # Fewer operations than this, on tensors with fewer elements than that, do not repay a node.
+    node_operations: int = 4
+    node_elements: int = 16_384
+    # Layouts of the gradient that one node's backward is compiled for. Others run unfused.
+    backward_layouts: int = 8
 
 
 LIMITS = Limits()

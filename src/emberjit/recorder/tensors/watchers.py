@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from emberjit.ir import torch_private
 from emberjit.ir.torch_private import ALL_DISABLED, ALL_ENABLED, DisableOverrides
 from emberjit.recorder.tracer import Tracer
@@ -22,6 +24,7 @@ def function_modes() -> int:
         or torch_private.is_transformed()
         or namespace[level] >= 0
         or torch_private.saved_tensor_hooks(True)
+        or torch.is_anomaly_enabled()
     ):
         return _INTERCEPTED
     return torch_private.function_mode_count()
