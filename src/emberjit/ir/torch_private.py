@@ -71,6 +71,13 @@ PURE_FUNCTIONS: tuple[Any, ...] = (
     torch._C._infer_size,
 )
 FORWARD_AD_LEVEL = vars(torch.autograd.forward_ad), "_current_level"
+# Where the default process group is kept, or None.
+DEFAULT_GROUP: tuple[dict[str, Any], str] = (
+    vars(torch.distributed.distributed_c10d._world)
+    if torch.distributed.is_available()
+    else {"_default_pg": None},
+    "_default_pg",
+)
 
 
 def version_of(tensor: torch.Tensor) -> int:

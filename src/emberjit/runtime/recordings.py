@@ -63,6 +63,7 @@ class Recordings:
         self.name = name
         self.planner = planner
         self.strict = strict
+        self.is_trial = False
         self.reset()
         _everything.add(self)
 
@@ -115,11 +116,20 @@ class Recordings:
         with self._compiling():
             try:
                 if replay.run is None:
+                    if replay.segment.exact and not self.is_trial:
+                        from emberjit.runtime import exactness  # it imports the compiler
+
+                        exactness.withhold_inexact(replay.segment.exact, self._new_trial)
                     replay.render_body(self.planner)
             except Exception as fault:
                 self.fall_back(Fallback.FAULT, replay.location, fault)
                 replay.render_body(None)
         return replay.run
+
+    def _new_trial(self) -> Recordings:
+        trial = type(self)("a trial of a kernel's bits", self.planner, strict=True)
+        trial.is_trial = True
+        return trial
 
     def record(self, site: Site, state: Sequence[Any]) -> tuple[Replay, Any, Any] | Abandoned:
         """A new segment, its exit's value and its native call's outcome; or frames to finish."""

@@ -46,12 +46,7 @@ OPAQUE.update(
         *("torch._tensor_str", "torch.serialization", "torch.random", "torch._library"),
         *("torch._tensor:Tensor.__deepcopy__", "torch._tensor:Tensor.__reduce_ex__"),
         *("torch.autograd:backward", "torch.autograd:grad", "torch.fx.graph"),
-        "torch.distributed.distributed_c10d",
     )
-)
-TRANSPARENT.update(
-    f"torch.distributed.distributed_c10d:{name}"
-    for name in ("is_initialized", "_WorldMeta.WORLD", "_World.default_pg")
 )
 TRANSPARENT.add("torch._dynamo.decorators:graph_break")
 TRANSPARENT.add("torch._dynamo.decorators:mark_static_address")
