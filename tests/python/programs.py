@@ -48,7 +48,7 @@ def since(minor, source):
     return namespace["program"]
 
 
-def program(function):
+def program(function, *, uncut=False):
     """A test that a function without arguments returns the same plainly, recorded and replayed."""
 
     @functools.wraps(function)
@@ -58,17 +58,20 @@ def program(function):
         for _ in range(4):
             self.assertEqual(repr(jitted()), expected)
         self.assertTrue(dispatcher.replayed, "every call had to record")
+        if uncut:
+            ends = [each.segment.exit for each in dispatcher.replays if each.run and each.following]
+            self.assertEqual([f"{end.reason} at {end.location}" for end in ends], [])
 
     return test
 
 
 class Programs(unittest.TestCase):
-    """Each `test_` function that takes no `self` is a `program`."""
+    """Each `test_` function that takes no `self` is a `program`. An `uncut` one is one segment."""
 
     maxDiff = None
 
-    def __init_subclass__(cls):
+    def __init_subclass__(cls, uncut=False):
         super().__init_subclass__()
         for name, function in list(vars(cls).items()):
             if name.startswith("test_") and not function.__code__.co_argcount:
-                setattr(cls, name, program(function))
+                setattr(cls, name, program(function, uncut=uncut))

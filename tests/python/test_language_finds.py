@@ -1,11 +1,13 @@
 """What CPython's own tests have found, one short program for each kind of fault."""
 
 import abc
+import functools
 import gc
 import operator
 import sys
 import traceback
 import unittest
+import warnings
 import weakref
 
 from programs import Programs, attempt, jit
@@ -79,6 +81,28 @@ class Unclosable:
 
     def __getattr__(self, name):
         raise KeyError(name)
+
+
+class Counted(int):
+    hashes = 0
+
+    def __hash__(self):
+        Counted.hashes += 1
+        return 0
+
+
+class Hollow(set):
+    def __iter__(self):
+        return iter(())
+
+
+class Clearing:
+    def __init__(self, items):
+        self.items = items
+
+    def __eq__(self, other):
+        self.items.clear()
+        return False
 
 
 class Finds(Programs):
@@ -189,6 +213,30 @@ class Finds(Programs):
         closing = generator.aclose()
         return results, closing.send(None), attempt(closing.send, None)
 
+    def test_repetition_method_of_bytes_takes_an_index():
+        return b"ab".__mul__(Borrower(2)), attempt(b"ab".__mul__, None)
+
+    def test_operators_on_atoms_that_warn():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            results = operator.invert(True), attempt(bool, NotImplemented)
+        return results, [warning.category for warning in caught]
+
+    def test_list_is_empty_while_it_is_sorted():
+        items, seen = [2, 1], []
+        items.sort(key=lambda item: seen.append(len(items)) or item)
+        return seen, attempt(items.sort, key=lambda item: items.append(0) or -item), items
+
+    def test_comparison_that_empties_a_list():
+        left, right = [], [1]
+        left.append(Clearing(right))
+        return left > right
+
+    def test_sets_take_keys_as_they_are_stored():
+        table = {Counted(1): None}
+        Counted.hashes = 0
+        return set(table), dict.fromkeys(table), Counted.hashes, {*Hollow([1])}
+
 
 class Effects(unittest.TestCase):
     def test_coroutine_that_is_never_awaited_warns(self):
@@ -242,6 +290,36 @@ class Effects(unittest.TestCase):
             return repr(next(generator))
 
         self.assertEqual(jit(escaping, strict=False)[0](), "KeyError()")
+
+    def test_escaping_objects_nest_to_any_depth(self):
+        wrappers = [
+            lambda inner: inner.__call__,
+            lambda inner: lambda inner=inner: inner,
+            lambda inner: functools.partial(len, inner),
+            slice,
+        ]
+
+        def nested(wrap):
+            made = len
+            for _ in range(400):
+                made = wrap(made)
+            return made
+
+        for wrap in wrappers:
+            self.assertIs(type(jit(nested)[0](wrap)), type(nested(wrap)))
+
+    def test_exhausted_reversed_iterator_lets_go_of_its_sequence(self):
+        def run(box):
+            items, reference = reversed(box[0]), weakref.ref(box.pop())
+            return list(items), reference()
+
+        for jitted in [jit(run)[0]] * 3:
+            self.assertEqual(jitted([type("Items", (list,), {})([1])]), ([1], None))
+
+    def test_long_dict_is_not_taken_apart_to_be_copied(self):
+        jitted, dispatcher = jit(lambda table: table.copy() == table)
+        self.assertTrue(jitted(dict.fromkeys(range(2000))))
+        self.assertLess(sum(len(replay.segment.guards) for replay in dispatcher.replays), 100)
 
     def test_endless_recursion_of_natives(self):
         with self.assertRaises(RecursionError):

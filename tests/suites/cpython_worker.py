@@ -92,6 +92,8 @@ def in_child(function, case, seconds):
             signal.setitimer(signal.ITIMER_PROF, seconds)
             signal.alarm(WAITING_SECONDS)
             os.write(writing, json.dumps(function(case)).encode())
+        except BaseException as error:
+            os.write(writing, json.dumps({"verdict": "failed", "details": repr(error)}).encode())
         finally:
             os._exit(0)
     os.close(writing)

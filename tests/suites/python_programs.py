@@ -17,7 +17,7 @@ from emberjit.runtime.dispatch import Dispatcher
 from emberjit.runtime.entries import function_entry
 
 WORLD = """
-import collections, contextlib, functools
+import collections, contextlib, copy, functools, operator, types
 
 G, log = 3, []
 
@@ -72,22 +72,33 @@ def helper(n, scale=2, *, shift=0):
     return n * scale + shift
 
 def native(n):
-    return collections.deque([n]).pop()
+    return next(iter(collections.Counter([n])))
 
 add = counter()
 xs, ys = [1, 2, 3], [4]
 d, e = {"a": 1, 2: 5}, collections.OrderedDict(b=2)
 o, u, s = Thing(4), Thing(7), {1, 2}
+t, q = {2, 9}, collections.deque([1, 2], 3)
 z = Slotted()
 z.p = 1
 a, b = 1, 2
 """
-STATE = "G, log, add(0), xs, ys, d, e, o, u, sorted(s), z, Base.shared, xs is ys, d is e, o is u"
+STATE = """(
+    G, log, add(0), xs, ys, d, e, o, u, sorted(s), sorted(t), q, z, Base.shared,
+    xs is ys, d is e, o is u, s is t,
+)"""
+PROLOGUE = """global G
+c, fresh, table, made, members = 0, [a], {'a': b}, Thing(a), {1, 9}
+ordered, queue = collections.OrderedDict(a=a, b=b), collections.deque([a, b], 3)
+space = types.SimpleNamespace(p=a)"""
+EPILOGUE = "return a, b, c, fresh, table, sorted(members), ordered, queue, space"
 
 NUMBERS = st.sampled_from(["a", "b", "c", "G", "0", "1", "2", "-1", "3"])
 LISTS = st.sampled_from(["xs", "ys", "fresh"])
-DICTS = st.sampled_from(["d", "e", "table"])
-OBJECTS = st.sampled_from(["o", "u", "made", "z"])
+DICTS = st.sampled_from(["d", "e", "table", "ordered"])
+SETS = st.sampled_from(["s", "t", "members"])
+QUEUES = st.sampled_from(["q", "queue"])
+OBJECTS = st.sampled_from(["o", "u", "made", "z", "space"])
 FIELDS = st.sampled_from(["p", "q", "shared", "twice"])
 
 
@@ -118,7 +129,17 @@ def expressions(n):
         form("{}.pop()", LISTS),
         form("{}[{}]", DICTS, key),
         form("{}.{}({}, {})", DICTS, st.sampled_from(["get", "pop", "setdefault"]), key, n),
-        form("({} in {})", key, st.one_of(DICTS, LISTS, st.just("s"))),
+        form("({} in {})", key, st.one_of(DICTS, LISTS, SETS)),
+        form("({} {} {})", SETS, st.sampled_from(["==", "<=", ">"]), SETS),
+        form("({}.keys() {} {})", DICTS, st.sampled_from(["==", ">="]), SETS),
+        form("sum({} {} {})", SETS, st.sampled_from(["-", "&", "|", "^"]), SETS),
+        form("{}.{}()", QUEUES, st.sampled_from(["pop", "popleft", "__len__"])),
+        form("{}[{}]", QUEUES, n),
+        form("sum({})", QUEUES),
+        form("{}.popitem()[1]", DICTS),
+        form("next(reversed({}.values()))", DICTS),
+        form("operator.itemgetter({})({})", n, LISTS),
+        form("copy.copy({}).p", OBJECTS),
         form("{}.{}", OBJECTS, FIELDS),
         form("getattr({}, '{}', {})", OBJECTS, FIELDS, n),
         form("({} + {})", OBJECTS, n),
@@ -145,10 +166,17 @@ SIMPLE = st.one_of(
     form("del {}[{}]", DICTS, keys(VALUES)),
     form("{}.update({})", DICTS, DICTS),
     form("log.append(list({}))", st.one_of(DICTS, LISTS)),
-    form("s.{}({})", st.sampled_from(["add", "discard"]), NUMBERS),
+    form("{}.clear()", st.one_of(DICTS, SETS, QUEUES)),
+    form("{}.move_to_end({}, last={} > 0)", DICTS, keys(NUMBERS), NUMBERS),
+    form("{}.{}({})", SETS, st.sampled_from(["add", "discard"]), NUMBERS),
+    form(
+        "members {}= {}", st.sampled_from(["", "-", "&", "|"]), st.one_of(SETS, st.just("{1, 3}"))
+    ),
+    form("{}.{}({})", QUEUES, st.sampled_from(["append", "appendleft", "rotate"]), VALUES),
+    form("{}.__dict__ = vars({})", OBJECTS, OBJECTS),
     form("{}.{} = {}", OBJECTS, FIELDS, VALUES),
     form("del {}.{}", OBJECTS, FIELDS),
-    form("log.append({})", st.sampled_from(["fresh", "table", "made"])),
+    form("log.append({})", st.sampled_from(["fresh", "table", "made", "queue", "space"])),
     form("{} = {}", st.sampled_from(["xs", "fresh"]), LISTS),
     form("raise KeyError({})", VALUES),
     form("return {}", VALUES),
@@ -191,14 +219,14 @@ CHANGES = st.sampled_from(
         ),
         *("o.p = a", "o.q = 6", "vars(o).pop('q', 0)", "u = o", "u = Thing(b)", "z.q = a"),
         *("u.__dict__ = o.__dict__", "Base.shared += 1", "Thing.shared = 9", "s ^= {a}"),
+        *("t = s", "t = {a, 2}", "q.append(a)", "q = collections.deque(q)", "q.clear()"),
         *("o.method = abs", "helper.__defaults__ = (a,)", "add = counter()", "abs = lambda n: -n"),
     ]
 )
 
 
 def source_of(body):
-    prologue = ["global G", "c, fresh, table, made = 0, [a], {'a': b}, Thing(a)"]
-    lines = textwrap.indent("\n".join([*prologue, *body, "return a, b, c, fresh, table"]), "    ")
+    lines = textwrap.indent("\n".join([PROLOGUE, *body, EPILOGUE]), "    ")
     return f"def program(a, b, xs, ys, d, e, o, u):\n{lines}"
 
 

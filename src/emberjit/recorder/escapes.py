@@ -10,7 +10,7 @@ import contextvars
 import functools
 import inspect
 import types
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +21,7 @@ from emberjit.interpreter.twins import StandIn
 from emberjit.ir.nodes import Constant, Node, Operand, Step
 from emberjit.ir.segments import Place
 from emberjit.recorder.mappings import Entries
-from emberjit.recorder.natives.deques import DequeIterator
+from emberjit.recorder.natives.deques import DequeIterator, Queue
 from emberjit.recorder.natives.library import token_for
 from emberjit.recorder.natives.objects import native_constructor
 from emberjit.recorder.reasons import Fallback, GiveUp
@@ -29,7 +29,6 @@ from emberjit.recorder.sequences import Items
 from emberjit.recorder.values import FALSE, Shadow, Value, parts_of
 
 _MAX_DEPTH = 40
-_NESTING = (tuple, types.TracebackType)
 
 # Immutable native objects: how each is made, and from which of its fields.
 _CONSTRUCTORS: dict[type, tuple[Callable[..., Any], tuple[str, ...]]] = {
@@ -93,7 +92,7 @@ class Builder:
         return [self._operand(value) for value in values]
 
     def _build(self, shadow: Shadow) -> None:
-        if len(self._open) > _MAX_DEPTH and shadow.cls in _NESTING:
+        if len(self._open) > _MAX_DEPTH and self._nests(shadow):
             self._build_from_within(shadow)
             return
         first = shadow not in self._open
@@ -111,19 +110,25 @@ class Builder:
             self._open.discard(shadow)
 
     def _build_from_within(self, outermost: Shadow) -> None:
-        """Without recursion, for tuples and tracebacks that nest to any depth."""
+        """Without recursion, since tuples, methods and iterators may nest to any depth."""
         pending = [outermost]
         while pending:
             shadow = pending[-1]
             inner = [
                 part.shadow
                 for part in parts_of(shadow)
-                if part is not EMPTY and part.unbuilt and part.cls in _NESTING
-                if part.shadow is not None and part.shadow not in self.built
+                if part is not EMPTY and part.unbuilt and part.shadow is not None
+                if part.shadow not in self.built and self._nests(part.shadow)
             ]
             pending += inner
             if not inner and pending.pop() not in self.built:
                 self._build_whole(shadow)
+
+    def _nests(self, shadow: Shadow) -> bool:
+        """Whether its parts are built before it. A cycle always has an object of another kind."""
+        if isinstance(shadow.content, Frame):
+            return shadow.content.status is Status.CREATED
+        return shadow.cls is not types.FunctionType and not self._is_mutable(shadow)
 
     def _is_mutable(self, shadow: Shadow) -> bool:
         cls = shadow.cls
@@ -169,6 +174,8 @@ class Builder:
         made, content = self.built[shadow], shadow.content
         if isinstance(content, Items):
             self.step(list.extend, made, self._all(content.parts()))
+        elif isinstance(content, Queue):
+            self.step(deque.__init__, made, self._all(content.parts()), content.items.maxlen)
         elif isinstance(content, Entries):
             parts = self._all(content.parts())
             if content.mirror is not None and content.moves is not None:
@@ -213,7 +220,9 @@ class Builder:
             self.built[shadow] = self.step(getattr, parts[1], name)
         elif make is not None:
             self.built[shadow] = self.step(make, *parts)
-            if cls in (types.FunctionType, functools.partial):
+            if cls is types.FunctionType and len(self._open) > _MAX_DEPTH:
+                self._unfilled.append(lambda: self._set_changed_fields(shadow, names))
+            elif cls in (types.FunctionType, functools.partial):
                 self._set_changed_fields(shadow, names)
         elif cls is tuple:
             self.built[shadow] = self.step(primitives.build_tuple, *parts)

@@ -144,6 +144,9 @@ def write(tracer: Tracer, owner: Value, descriptor: Any, value: Value) -> None:
         can_be_empty = is_slot(descriptor) or cls is types.CellType
         if not can_be_empty or read(tracer, owner, descriptor) is EMPTY:
             raise Unmodelled
+    elif name == "__dict__" and not is_constant_class(cls):
+        if owner.late or not issubclass(tracer.type_of(value), dict):
+            raise Unmodelled
     elif not is_slot(descriptor):
         accepted = WRITABLE.get((cls, name))
         if accepted is None or not (

@@ -6,16 +6,18 @@ On constants such a call is made now, once. On run-time values it becomes a step
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import GenericAlias, UnionType
 from typing import Any
 
 from emberjit.bytecode import primitives
-from emberjit.ir.nodes import Operand, Slot, nodes_in
+from emberjit.interpreter.twins.iterators import Keys
+from emberjit.ir.nodes import Operand, Slot, Step, nodes_in
 from emberjit.recorder import fields
 from emberjit.recorder.classes import is_constant_class
 from emberjit.recorder.mappings import entries_of, new_mapping
-from emberjit.recorder.reasons import Unmodelled
+from emberjit.recorder.reasons import LIMITS, Unmodelled
 from emberjit.recorder.restless import is_restless
 from emberjit.recorder.sequences import all_items, new_list, new_tuple
 from emberjit.recorder.tracer import Tracer
@@ -48,9 +50,7 @@ def data_of(tracer: Tracer, value: Value, depth: int = 0) -> tuple[Operand, Any]
         return (slice(*operands), made) if cls is slice else _made(tracer, cls, operands, made)
     if cls is dict:
         pairs = [
-            data_of(tracer, part, depth + 1)
-            for pair in entries_of(tracer, value).all(tracer).values()
-            for part in pair
+            data_of(tracer, part, depth + 1) for pair in few_entries(tracer, value) for part in pair
         ]
         made = primitives.build_dict(*(real for _, real in pairs))
         return _made(tracer, primitives.build_dict, [operand for operand, _ in pairs], made)
@@ -63,16 +63,67 @@ def data_of(tracer: Tracer, value: Value, depth: int = 0) -> tuple[Operand, Any]
             and all(type(item) in ATOMS for item in value.real)
         ):
             return tracer.fix(value), value.real
-    elif cls is set or cls is frozenset:
-        if (mirror := entries_of(tracer, value).mirror) is not None:
-            return cls(mirror), mirror if cls is set else cls(mirror)
-    elif cls in _OPAQUE_DATA:
+    if cls is set or cls is frozenset:
+        return _members_of(tracer, value)
+    if cls is Keys:
+        return _keys_of(tracer, fields.get(tracer, value, "mapping"))
+    if cls in _OPAQUE_DATA:
         # A match that a native call has made is another object on every call.
         if value.fixed or (cls is not re.Match and not is_restless(tracer, value)):
             return tracer.fix(value), value.real
     elif cls is type and is_constant_class(value.real):
         return tracer.fix(value), value.real
     raise Unmodelled
+
+
+def few_entries(tracer: Tracer, mapping: Value) -> list[tuple[Value, Value]]:
+    """A dict's keys and values, unless guarding them would cost more than a cut."""
+    entries = entries_of(tracer, mapping)
+    if entries.known is None and len(mapping.real) > LIMITS.copied_entries:
+        raise Unmodelled
+    return list(entries.all(tracer).values())
+
+
+def _members_of(tracer: Tracer, value: Value) -> tuple[Operand, Any]:
+    entries, cls = entries_of(tracer, value), value.cls
+    if entries.mirror is not None:
+        return cls(entries.mirror), entries.mirror if cls is set else cls(entries.mirror)
+    if value.unbuilt or value.fixed or value.late or tracer.shadow(value).written:
+        raise Unmodelled
+    if not _holds_atoms(value.real):
+        raise Unmodelled
+    entries.inspected = True
+    tracer.trace.guard(_holds_atoms, value.node)
+    return value.node, value.real
+
+
+def _holds_atoms(members: Any) -> bool:
+    return ATOMS.issuperset(map(type, members))
+
+
+def _keys_of(tracer: Tracer, mapping: Value) -> tuple[Operand, Any]:
+    if mapping.cls is not dict or entries_of(tracer, mapping).is_restless(tracer):
+        raise Unmodelled
+    keys = [key for key, _ in few_entries(tracer, mapping)]
+    if not all(key.fixed and key.cls in ATOMS for key in keys):
+        raise Unmodelled
+    view = dict.fromkeys(key.real for key in keys).keys()
+    return view, view
+
+
+def is_laid_out_like(operand: Operand, real: Any) -> bool:
+    """False for the copy of a set that would give other sets another order than the set would."""
+    return type(operand) is not set or (
+        sys.getsizeof(operand) == sys.getsizeof(real) and list(operand) == list(real)
+    )
+
+
+def fresh(tracer: Tracer, real: Any, make: Callable[..., Any], *args: Operand) -> Value:
+    """An object that the guards make anew on each call, and that then counts as there on entry."""
+    if any(node.late for node in nodes_in(args)):
+        raise Unmodelled
+    tracer.trace.append(step := Step(make, args, required=True))
+    return Value(real, step, typed=True)
 
 
 def _made(
@@ -107,6 +158,10 @@ def compute(
     named_operands = {name: operand for name, (operand, _) in named.items()}
     if next(nodes_in((*operands, *named_operands.values())), None) is None:
         return constant_data(tracer, result)
+    if type(result) in (set, frozenset) and not named:
+        if not all(is_laid_out_like(*pair) for pair in pairs):
+            raise Unmodelled
+        return fresh(tracer, result, function, *operands)
     if type(result) not in ATOMS and type(result) not in (tuple, list):
         raise Unmodelled
     step = tracer.trace.step(

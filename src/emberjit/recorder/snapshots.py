@@ -23,6 +23,7 @@ from emberjit.recorder.calls import generator_for
 from emberjit.recorder.escapes import Builder, frame_at, place_of
 from emberjit.recorder.history import origin_key
 from emberjit.recorder.mappings import Entries, base_of
+from emberjit.recorder.natives.deques import Queue
 from emberjit.recorder.sequences import Items
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import (
@@ -72,7 +73,7 @@ def _has_fixed_shape(shadow: Shadow) -> bool:
     content = shadow.content
     if isinstance(content, Entries):
         return not content.is_set and all(type(key) is str for key in content.known or ())
-    return True
+    return not isinstance(content, Queue)
 
 
 def _changing_in(value: Value, origin: Node) -> Iterator[Hashable]:

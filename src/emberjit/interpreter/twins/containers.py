@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from emberjit.bytecode.intrinsics import is_iterable
@@ -14,6 +14,7 @@ from emberjit.interpreter.twins import iterators
 from emberjit.interpreter.twins.table import StandIn, twin_of
 
 HIDDEN_FRAMES = True
+_NAMESPACE = vars(SimpleNamespace)["__dict__"]
 
 
 @twin_of(list)
@@ -107,12 +108,15 @@ def count(self: Any, wanted: Any, /) -> int:
 
 def compare_sequences(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     equality = operation is operator.eq or operation is operator.ne
-    ours, theirs = list(_raw(left)), list(_raw(right))
-    if not equality or len(ours) == len(theirs) or is_subtype(type(left), tuple):
-        for one, other in zip(ours, theirs):
+    length: Any = list.__len__ if is_subtype(type(left), list) else tuple.__len__
+    if not equality or length(left) == length(right) or length is tuple.__len__:
+        for position, (one, other) in enumerate(zip(_raw(left), _raw(right))):
             if not (one is other or one == other):
+                # The comparison may have shortened either list.
+                if position >= length(left) or position >= length(right):
+                    break
                 return operation is operator.ne if equality else operation(one, other)
-    return operation(len(ours), len(theirs))
+    return operation(length(left), length(right))
 
 
 def sorted_positions(keys: list[Any], reverse: bool) -> list[int]:
@@ -129,7 +133,15 @@ def sort_copy(iterable: Any, /, *, key: Any = None, reverse: bool = False) -> li
 
 @twin_of(list.sort)
 def sort(self: list[Any], /, *, key: Any = None, reverse: bool = False) -> None:
-    list.__setitem__(self, slice(None), sorted(list.copy(self), key=key, reverse=reverse))
+    items = list.copy(self)
+    list.clear(self)
+    try:
+        items = sorted(items, key=key, reverse=reverse)
+    finally:
+        is_modified = list.__len__(self) > 0
+        list.__setitem__(self, slice(None), items)
+    if is_modified:
+        raise ValueError("list modified during sort")
 
 
 def _fill(assign: Callable[..., Any], self: Any, source: Any, named: dict[str, Any]) -> None:
@@ -199,6 +211,11 @@ def make_default(self: Any, key: Any, /) -> Any:
         raise KeyError(key)
     self[key] = value = self.default_factory()
     return value
+
+
+@twin_of(SimpleNamespace.__init__)
+def initialize_namespace(self: Any, /, **named: Any) -> None:
+    _NAMESPACE.__get__(self).update(named)
 
 
 @twin_of(dict.keys, OrderedDict.keys)

@@ -1,6 +1,6 @@
-"""`copy.deepcopy` of a small structure of plain data, such as a model's configuration.
+"""Copying an instance, and `copy.deepcopy` of a small structure such as a model's configuration.
 
-The original keeps its memo by address, which no segment can know. Anything large, cyclic or with
+`deepcopy` keeps its memo by address, which no segment can know. Anything large, cyclic or with
 its own way of being copied is left to it.
 """
 
@@ -11,12 +11,14 @@ import copyreg
 import types
 from typing import Any
 
-from emberjit.bytecode.primitives import MISSING, is_subtype, lookup
+from emberjit.bytecode.primitives import MISSING, is_subtype, lookup, natively
+from emberjit.interpreter.twins.detours import has_own
 from emberjit.interpreter.twins.table import twin_of
 
 HIDDEN_FRAMES = True
 _MOST_CONTAINERS = 32
 _MOST_ITEMS = 256
+_new_object = vars(copyreg)["__newobj__"]
 
 # Types whose instances are their own copies. Torch adds its dtypes.
 UNCOPIED: set[type] = {types.NoneType, bool, int, float, complex, str, bytes, types.FunctionType}
@@ -45,6 +47,26 @@ def _is_plain_instance(instance: Any) -> bool:
         and not any([name in _state(instance) for name in _INHERITED + _ABSENT])
         and getattr(instance, "__deepcopy__", None) is None
     )
+
+
+@twin_of(object.__reduce_ex__)
+def reduce_plainly(value: Any, protocol: Any, /) -> Any:
+    """What `copy.copy` asks of an instance."""
+    cls = type(value)
+    if has_own(value, "__reduce__"):
+        return value.__reduce__()
+    is_usual = (
+        type(protocol) is int
+        and protocol >= 2
+        and lookup(cls, "__new__") is object.__new__
+        and lookup(cls, "__reduce__") is object.__reduce__
+        and lookup(cls, "__getnewargs__") is lookup(cls, "__getnewargs_ex__") is MISSING
+    )
+    if is_usual and has_own(value, "__getstate__"):
+        return _new_object, (cls,), value.__getstate__(), None, None
+    if is_usual and _is_plain_instance(value):
+        return _new_object, (cls,), _state(value) or None, None, None
+    return natively(object.__reduce_ex__, value, protocol)
 
 
 def _is_plain(value: Any, visited: list[None]) -> bool:

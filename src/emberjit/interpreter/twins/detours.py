@@ -7,7 +7,6 @@ leaves the rest of the work, and every complaint about the arguments, to the nat
 from __future__ import annotations
 
 import collections
-import copyreg
 import io
 import itertools
 import math
@@ -26,7 +25,6 @@ ITERATION = ("__iter__",)
 _ROUNDINGS = {math.floor: "__floor__", math.ceil: "__ceil__", math.trunc: "__trunc__"}
 _ON_FLOATS = "sqrt exp log log2 log10 log1p sin cos tan tanh pow fabs isnan isinf isfinite isclose"
 _SET_METHODS = "union intersection difference symmetric_difference issubset"
-_new_object = vars(copyreg)["__newobj__"]
 
 
 def has_own(value: Any, name: str) -> bool:
@@ -161,20 +159,3 @@ def power(native: Any, base: Any, exp: Any, mod: Any = None) -> Any:
         names = ", ".join([f"'{type(part).__name__}'" for part in (base, exp, mod)])
         raise TypeError(f"unsupported operand type(s) for ** or pow(): {names}")
     return result
-
-
-@detour(("__reduce__", "__getstate__"), object.__reduce_ex__)
-def reduce_object(native: Any, value: Any, protocol: Any, /) -> Any:
-    cls = type(value)
-    if has_own(value, "__reduce__"):
-        return value.__reduce__()
-    is_usual = (
-        type(protocol) is int
-        and protocol >= 2
-        and lookup(cls, "__new__") is object.__new__
-        and lookup(cls, "__reduce__") is object.__reduce__
-        and lookup(cls, "__getnewargs__") is lookup(cls, "__getnewargs_ex__") is MISSING
-    )
-    if not is_usual:
-        return natively(native, value, protocol)
-    return _new_object, (cls,), value.__getstate__(), None, None

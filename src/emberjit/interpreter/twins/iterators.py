@@ -73,6 +73,7 @@ class KeyIterator(Iterator):
 
     __slots__ = ("listed", "mapping", "part", "position")
     stands_for: Any = type(iter({}))
+    start: Any = iter
     mapping: Any
     listed: tuple[Any, ...]
     part: str
@@ -106,10 +107,16 @@ class KeyIterator(Iterator):
 
     def native(self) -> Any:
         mapping = self.mapping
-        iterator = iter(view_of(mapping, self.part) if isinstance(mapping, dict) else mapping)
+        iterator = self.start(view_of(mapping, self.part) if isinstance(mapping, dict) else mapping)
         skipped = len(self.listed) + 1 if self.position is None else self.position
         next(itertools.islice(iterator, skipped, skipped), None)
         return iterator
+
+
+class ReversedKeys(KeyIterator):
+    __slots__ = ()
+    stands_for: Any = type(reversed({}))
+    start: Any = reversed
 
 
 def view_of(mapping: dict[Any, Any], part: str) -> Any:
@@ -200,14 +207,15 @@ class Reversed(Iterator):
         self.sequence, self.position = sequence, len(sequence) - 1
 
     def advance(self) -> Any:
-        position, self.position = self.position, -1
+        sequence, position = self.sequence, self.position
+        self.sequence, self.position = (), -1
         if position < 0:
             return MISSING
         try:
-            item = self.sequence[position]
+            item = sequence[position]
         except (IndexError, StopIteration):
             return MISSING
-        self.position = position - 1
+        self.sequence, self.position = sequence, position - 1
         return item
 
     def __length_hint__(self) -> int:

@@ -65,6 +65,16 @@ def has_attribute(owner: Any, name: str, /) -> bool:
     return getattr(owner, name, ABSENT) is not ABSENT
 
 
+def cache_unshared(original: Any, attribute: Any, instance: Any, owner: Any) -> Any:
+    """`cached_property.__get__` without its lock. The original words the errors."""
+    name, cache = attribute.attrname, getattr(instance, "__dict__", None)
+    if name is None or type(cache) is not dict:
+        return natively(original, attribute, instance, owner)
+    if name not in cache:
+        cache[name] = attribute.func(instance)
+    return cache[name]
+
+
 def call_special(owner: Any, name: str, /, *args: Any, **keywords: Any) -> Any:
     return special(owner, name)(*args, **keywords)
 

@@ -3,8 +3,10 @@
 from emberjit.recorder.natives import (
     assignment,
     caches,
+    constructors,
     containers,
     deques,
+    descriptors,
     dicts,
     exceptions,
     inspection,
@@ -13,14 +15,18 @@ from emberjit.recorder.natives import (
     numbers,
     objects,
     operators,
+    orders,
+    sets,
     special_methods,
 )
 
 __all__ = [
     "assignment",
     "caches",
+    "constructors",
     "containers",
     "deques",
+    "descriptors",
     "dicts",
     "exceptions",
     "inspection",
@@ -29,5 +35,7 @@ __all__ = [
     "numbers",
     "objects",
     "operators",
+    "orders",
+    "sets",
     "special_methods",
 ]

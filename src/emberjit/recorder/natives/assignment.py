@@ -20,7 +20,7 @@ from emberjit.recorder.attributes import (
     thread_dict,
 )
 from emberjit.recorder.classes import lookup
-from emberjit.recorder.mappings import entries_of, store
+from emberjit.recorder.mappings import base_of, entries_of, store
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.table import FAMILIES, models
 from emberjit.recorder.tracer import Tracer
@@ -36,7 +36,7 @@ def _set_on_instance(
     if attribute is not EMPTY and is_data_descriptor(tracer, attribute):
         return _set_through(tracer, attribute, owner, value)
     namespace = namespace or instance_dict(tracer, owner, to_write=True)
-    if namespace is None or tracer.type_of(namespace) is not dict:
+    if namespace is None or base_of(tracer.type_of(namespace)) is not dict:
         raise Unmodelled
     if value is EMPTY and entries_of(tracer, namespace).get(tracer, Value(name)) is EMPTY:
         raise Unmodelled

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import gc
+import itertools
 from collections import OrderedDict
-from types import MappingProxyType
+from collections.abc import Iterable
+from types import FunctionType, MappingProxyType
 from typing import Any
 
 from emberjit.bytecode import intrinsics, primitives
@@ -14,6 +16,7 @@ from emberjit.recorder import classes, fields
 from emberjit.recorder.attributes import call_special
 from emberjit.recorder.mappings import entries_of, new_dict, new_mapping, store
 from emberjit.recorder.natives.containers import as_written
+from emberjit.recorder.plain_data import few_entries
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.sequences import all_items
 from emberjit.recorder.table import models
@@ -48,7 +51,7 @@ def build_set(tracer: Tracer, *items: Value) -> Value:
 def copy_dict(tracer: Tracer, source: Value) -> Value:
     if source.cls not in (dict, OrderedDict) or entries_of(tracer, source).is_restless(tracer):
         raise Unmodelled
-    return _filled(tracer, source.cls, entries_of(tracer, source).all(tracer).values())
+    return _filled(tracer, source.cls, few_entries(tracer, source))
 
 
 def _key_error(tracer: Tracer, key: Value) -> Raised:
@@ -81,6 +84,26 @@ def mapping_length(tracer: Tracer, mapping: Value) -> Value:
     return entries_of(tracer, mapping).length(tracer)
 
 
+def _any_has(items: Iterable[object], method: str) -> bool:
+    """Whether one of the first few has it in Python. A cut is never wrong, so there is no guard."""
+    found = (primitives.lookup(type(item), method) for item in itertools.islice(items, 16))
+    return any(type(function) is FunctionType for function in found)
+
+
+def _refuse_stored_hashes(source: Value) -> None:
+    """CPython takes the keys of a dict or a set with their hashes, and past any `__iter__`."""
+    if source.cls in (dict, set, frozenset):
+        if not source.unbuilt and _any_has(source.real, "__hash__"):
+            raise Unmodelled
+    elif issubclass(source.cls, set | frozenset):
+        raise Unmodelled
+
+
+@models(dict.fromkeys)
+def from_keys(tracer: Tracer, source: Value, value: Value = NONE) -> None:
+    _refuse_stored_hashes(source)
+
+
 def _changing(base: Any) -> None:
     """An OrderedDict keeps a list of its own, which the methods of `dict` would pass by."""
 
@@ -100,6 +123,15 @@ def _changing(base: Any) -> None:
     def delete_entry(tracer: Tracer, mapping: Value, key: Value) -> Value:
         check(tracer, mapping)
         take(tracer, mapping, key, EMPTY)
+        return NONE
+
+    @models(base.clear)
+    def clear(tracer: Tracer, mapping: Value) -> Value:
+        check(tracer, mapping)
+        if not mapping.unbuilt and _any_has(dict.values(mapping.real), "__del__"):
+            raise Unmodelled
+        entries_of(tracer, mapping).clear()
+        tracer.effect(tracer.shadow(mapping), base.clear)
         return NONE
 
     @models(base.pop)
@@ -188,6 +220,7 @@ def clear_members(tracer: Tracer, members: Value) -> Value:
 @models(set.update)
 def update_members(tracer: Tracer, members: Value, source: Value) -> Value | None:
     """A set grows its table at once for another set, which decides its order."""
+    _refuse_stored_hashes(source)
     entries = entries_of(tracer, members)
     if entries.mirror is None or source.cls not in (set, frozenset):
         return None

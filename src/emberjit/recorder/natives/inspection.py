@@ -6,8 +6,8 @@ import abc
 import sys
 import types
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from emberjit.bytecode import primitives
 from emberjit.bytecode.primitives import MISSING
@@ -17,7 +17,8 @@ from emberjit.recorder.attributes import name_of, visible_class
 from emberjit.recorder.calls import has_flag
 from emberjit.recorder.classes import lookup
 from emberjit.recorder.reasons import Unmodelled
-from emberjit.recorder.sequences import all_items, new_tuple
+from emberjit.recorder.restless import is_restless
+from emberjit.recorder.sequences import all_items, new_list, new_tuple
 from emberjit.recorder.table import FAMILIES, models
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import EMPTY, FALSE, TRUE, Value, boolean
@@ -29,6 +30,7 @@ _OF_SEVERAL_TYPES = (
     iterators.Reversed,
     iterators.View,
 )
+_CALLABLE_ALIAS = type(Callable[[], None])
 _OBJECT_CLASS = vars(object)["__class__"]
 
 
@@ -51,11 +53,26 @@ def identity(tracer: Tracer, value: Value) -> Value:
     )
 
 
+@models(type.__subclasses__)
+def subclasses(tracer: Tracer, cls: Value) -> Value:
+    found = tracer.load(type.__subclasses__(cls.real), type.__subclasses__, tracer.fix(cls))
+    return new_list(all_items(tracer, found))
+
+
+@models(type.mro)
+def method_order(tracer: Tracer, cls: Value) -> Value:
+    """It works the order out anew, which gives the stored one unless a metaclass chose that."""
+    if not classes.inherits(tracer, cls.cls, "mro", type.mro):
+        raise Unmodelled
+    return new_list(map(Value, classes.bases_of(tracer, tracer.fix(cls))))
+
+
 def _annotation(tracer: Tracer, value: Value) -> Any:
-    """A class, None, or a union, an alias or a tuple of them, as a constant."""
+    """A class, None, a type variable, or a union, an alias or a tuple of them, as a constant."""
     if value.cls is tuple:
         return tuple(_annotation(tracer, item) for item in all_items(tracer, value))
-    if value.unbuilt or not issubclass(value.cls, _ANNOTATIONS):
+    is_variable = value.cls is TypeVar and not value.unbuilt and not is_restless(tracer, value)
+    if not is_variable and (value.unbuilt or not issubclass(value.cls, _ANNOTATIONS)):
         raise Unmodelled
     return tracer.fix(value)
 
@@ -68,6 +85,14 @@ def _is_annotation_maker(native: Any) -> bool:
         return native.__name__ in ("__or__", "__ror__") and native.__objclass__ in _ANNOTATIONS
     is_bound_to_class = isinstance(getattr(native, "__self__", None), type)
     return is_bound_to_class and native.__name__ == "__class_getitem__"
+
+
+@models(types.GenericAlias.__new__)
+def new_alias(tracer: Tracer, cls: Value, origin: Value, args: Value) -> Value:
+    """For `Callable[...]`. Another subclass's instances might be changed, and cannot be shared."""
+    if cls.real is not _CALLABLE_ALIAS:
+        raise Unmodelled
+    return _make_annotation(tracer, types.GenericAlias.__new__, [cls, origin, args], {})
 
 
 def _make_annotation(

@@ -9,13 +9,14 @@ import os
 import re
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from emberjit.interpreter.frames import EMPTY
 from emberjit.interpreter.twins import tools
 from emberjit.interpreter.twins.tokens import OwnToken
-from emberjit.recorder.keys import HASHED_BY_IDENTITY
+from emberjit.recorder.keys import HASHED_BY_IDENTITY, key_of
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.table import PURE, models
 from emberjit.recorder.tracer import Tracer
@@ -125,3 +126,17 @@ def getter_arguments(tracer: Tracer, getter: Value) -> Value:
     parts = tracer.load(tools.getter_arguments(getter.real), tools.getter_arguments, getter.operand)
     parts.typed = True
     return parts
+
+
+@models(weakref.WeakKeyDictionary.__getitem__)
+def entry_for_class(tracer: Tracer, mapping: Value, key: Value) -> Value:
+    """`singledispatch` asks this. Guards keep the class alive, so its entry cannot vanish."""
+    if tracer.type_of(mapping) is not weakref.WeakKeyDictionary or not issubclass(key.cls, type):
+        raise Unmodelled
+    cls, get = key_of(tracer, key), weakref.WeakKeyDictionary.get
+    if mapping.unbuilt:
+        raise Unmodelled
+    found = tracer.load(get(mapping.real, cls, UNSET), get, mapping.operand, cls, UNSET)
+    if tracer.is_object(found, UNSET):
+        raise Unmodelled
+    return found

@@ -114,7 +114,12 @@ def make_method(tracer: Tracer, function: Value, instance: Value) -> Value:
 
 @models(functools.partial)
 def make_partial(tracer: Tracer, function: Value, /, *args: Value, **keywords: Value) -> Value:
-    """A partial of a partial is flattened, which the native constructor does."""
+    """A partial of a partial is flattened, unless that has attributes of its own."""
+    if function.unbuilt and function.cls is functools.partial:
+        inner = tracer.shadow(function).fields
+        if "__dict__" not in inner:
+            function, args = inner["func"], (*all_items(tracer, inner["args"]), *args)
+            keywords = keywords_in(tracer, inner["keywords"]) | keywords
     cls = tracer.type_of(function)
     if issubclass(cls, functools.partial) or lookup(tracer, cls, "__call__") is EMPTY:
         raise Unmodelled

@@ -56,7 +56,7 @@ _NUMBERS = (int, float, complex)
 NUMERIC: set[type] = set()
 # Tests for when they may after all, given the classes of both operands.
 MAY_DECLINE: list[Callable[[Tracer, type, type], bool]] = []
-# Classes with a model of their own for operators, which gives None to decline. NumPy adds its own.
+# Classes with a model of their own for operators, which gives None to decline: sets and arrays.
 OPERANDS: dict[type, Callable[[Tracer, Operator, Value, Value, bool], Value | None]] = {}
 
 
@@ -87,11 +87,11 @@ def binary(tracer: Tracer, op: Operator, left: Value, right: Value, *, in_place:
     if left.cls in ATOMS and right.cls in ATOMS:
         return arithmetic(tracer, op.function, left, right)
     ours, theirs = tracer.type_of(left), tracer.type_of(right)
-    if issubclass(ours, iterators.View) or issubclass(theirs, iterators.View):
-        raise Unmodelled
     model = OPERANDS.get(ours) or OPERANDS.get(theirs)
     if model is not None and (result := model(tracer, op, left, right, in_place)) is not None:
         return result
+    if issubclass(ours, iterators.View) or issubclass(theirs, iterators.View):
+        raise Unmodelled
     attempts = [(left, op.method, right)]
     compares = op.function in COMPARISONS
     if compares or ours is not theirs:
@@ -219,7 +219,7 @@ def _builtin_operator(
         same = op.function is operator.eq and tracer.identical(*args)
         return TRUE if same else Value(NotImplemented)
     if ours is not theirs and not in_place and not (ours is str and op.function is operator.mod):
-        if op.function is operator.mul and ours in (list, tuple, str):
+        if op.function is operator.mul and ours in (list, tuple, str, bytes):
             raise Unmodelled
         return Value(NotImplemented)
     if ours is float:

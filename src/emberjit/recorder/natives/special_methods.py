@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,8 @@ def _unary(function: Callable[..., Any], method: str) -> None:
             return call_special(tracer, value, method)
         if function is operator.neg:
             return negated(tracer, value)
+        if function is operator.invert and value.cls is bool and sys.version_info >= (3, 12):
+            raise Unmodelled  # it warns
         return compute(tracer, function, [value])
 
 
@@ -44,6 +47,8 @@ def truth(tracer: Tracer, value: Value = FALSE) -> Value:
         return value
     if value.cls is int:
         return arithmetic(tracer, operator.ne, value, Value(0))
+    if value.real is NotImplemented:
+        raise Unmodelled  # it warns, or raises
     if value.cls in ATOMS:
         return compute(tracer, bool, [value], total=True)
     cls = tracer.type_of(value)
@@ -68,7 +73,9 @@ def truth(tracer: Tracer, value: Value = FALSE) -> Value:
 
 @models(operator.not_)
 def negation(tracer: Tracer, value: Value) -> Value | None:
-    return compute(tracer, operator.not_, [value], total=True) if value.cls in ATOMS else None
+    if value.cls not in ATOMS or value.real is NotImplemented:
+        return None
+    return compute(tracer, operator.not_, [value], total=True)
 
 
 @models(len)

@@ -21,7 +21,7 @@ from emberjit.recorder.tensors import twins
 from emberjit.recorder.tensors.overrides import overridable
 from emberjit.recorder.tensors.state import PLAIN_TYPES, state_of
 from emberjit.recorder.tracer import Tracer
-from emberjit.recorder.values import ATOMS, NONE, SINGLETONS, Value
+from emberjit.recorder.values import ATOMS, EMPTY, NONE, SINGLETONS, Value
 
 SINGLETONS.update((torch.dtype, torch.layout, torch.memory_format))
 ATOMS.update(SINGLETONS, (torch.device, torch.finfo, torch.iinfo))
@@ -90,7 +90,9 @@ for _cls in torch.return_types.all_return_types:
 
 
 @models(torch.Size)
-def make_size(tracer: Tracer, sizes: Value) -> Value:
+def make_size(tracer: Tracer, sizes: Value = EMPTY) -> Value:
+    if sizes is EMPTY:
+        return new_tuple((), torch.Size)
     if not containers.is_plain_sequence(tracer, sizes):
         return _from_generator(tracer, torch.Size, sizes)
     items = all_items(tracer, sizes)
