@@ -7,9 +7,7 @@ from collections.abc import Callable, Hashable
 from types import CodeType
 from typing import Any, TypeAlias
 
-from emberjit.bytecode.program import RESUMABLE, Fixed, Handler, Instruction, Program, Span
-
-JUMPS = frozenset({"JUMP", "BRANCH", "BRANCH_IS"})
+from emberjit.bytecode.program import JUMPS, RESUMABLE, Fixed, Handler, Instruction, Program, Span
 
 Translation: TypeAlias = Callable[["Assembler", dis.Instruction], None]
 

@@ -24,12 +24,14 @@ between any two of them. The rest of Python is `APPLY` of built-ins and of `intr
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
 
 RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+JUMPS = frozenset({"JUMP", "BRANCH", "BRANCH_IS"})
 
 
 class UnknownBytecodeError(Exception):
@@ -102,6 +104,19 @@ class Program:
         self.free = len(code.co_freevars)
         self.names = _names_in(code)
         self.cells = frozenset(code.co_cellvars + code.co_freevars)
+
+    @functools.cached_property
+    def returns_none(self) -> bool:
+        """Whether that is evident from the instructions alone."""
+        listed = self.instructions
+        targets = {each.arguments[0] for each in listed if each.name in JUMPS}
+        return all(
+            at not in targets
+            and listed[at - 1].name == "CONSTANT"
+            and listed[at - 1].arguments[0] is None
+            for at, each in enumerate(listed)
+            if each.name == "RETURN"
+        )
 
     def __repr__(self) -> str:
         return f"<program {self.qualname}>"

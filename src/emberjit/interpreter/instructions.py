@@ -166,21 +166,19 @@ def branch_is(machine: Machine, frame: Frame, target: int, when: bool, constant:
         machine.jump(frame, target)
 
 
-def _complete(frame: Frame, drop: int, result: Any) -> None:
-    if drop:
-        del frame.stack[-drop:]
-    if result is not EMPTY:
-        frame.stack.append(result)
-
-
 def _call(machine: Machine, frame: Frame, drop: int, call: Callable[..., Any], *args: Any) -> None:
     """A call that throws into a generator has consumed its operands, although it raises."""
+    stack = frame.stack
     try:
         result = call(*args)
     except Raised:
-        _complete(frame, drop, EMPTY)
+        if drop:
+            del stack[-drop:]
         raise
-    _complete(frame, drop, result)
+    if drop:
+        del stack[-drop:]
+    if result is not EMPTY:
+        stack.append(result)
 
 
 @instruction("APPLY")

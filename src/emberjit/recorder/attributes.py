@@ -181,7 +181,7 @@ def _of_instance(tracer: Tracer, owner: Value, name: str, namespace: Value | Non
     if not _overrides_instances(tracer, attribute):
         namespace = namespace or instance_dict(tracer, owner)
         if namespace is not None:
-            own = entries_of(tracer, namespace).get(tracer, Value(name))
+            own = entries_of(tracer, namespace).named(tracer, name)
             if own is not EMPTY:
                 return own
     return EMPTY if attribute is EMPTY else bind(tracer, attribute, owner, cls)

@@ -150,7 +150,32 @@ def _fits(function: types.FunctionType, args: Args, keywords: Keywords) -> bool:
     return binding is not None and all(arg is not EMPTY for arg in binding.named[:required])
 
 
+def enter_for_effect(
+    tracer: Tracer, function: Value, args: Args, keywords: Keywords, *, only_none: bool = False
+) -> bool:
+    """Enter an ordinary Python function so that its result is dropped, which needs no twin.
+
+    False if it is not one, or if it may return something and `only_none` is set.
+    """
+    real = None if function is EMPTY else function.real
+    if type(real) is not types.FunctionType or real in MODELS or real in PURE or real in TWINS:
+        return False
+    try:
+        program = program_of(real.__code__)
+        is_wrapper = (real.__globals__.get("__name__"), program.qualname) in UNWRAPPED
+        if is_wrapper or program.resumable or (only_none and not program.returns_none):
+            return False
+        inline(tracer, function, args, keywords)
+    except (Unmodelled, UnknownBytecodeError):
+        return False
+    tracer.frames[-1].default = Value(primitives.MISSING)
+    return True
+
+
 def _initialize(tracer: Tracer, instance: Value, args: Args, keywords: Keywords) -> Value:
+    method = classes.lookup(tracer, instance.cls, "__init__")
+    if enter_for_effect(tracer, method, [instance, *args], keywords, only_none=True):
+        return instance
     return tracer.apply(protocols.initialize, [instance, new_tuple(args), new_dict(keywords)])
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from emberjit.bytecode import primitives
 from emberjit.bytecode.primitives import MISSING
-from emberjit.recorder.mappings import entries_of
+from emberjit.recorder.mappings import constant_entries
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import EMPTY, Value
 
@@ -67,7 +67,7 @@ def lookup_among(tracer: Tracer, bases: tuple[type, ...], name: str) -> Value:
             real = _proxy(base).get(name, MISSING)
             found = EMPTY if real is MISSING else Value(real)
         else:
-            found = entries_of(tracer, Value(namespace_of(base))).get(tracer, Value(name))
+            found = constant_entries(tracer, namespace_of(base)).named(tracer, name)
         if found is not EMPTY:
             return found
     return EMPTY
@@ -78,7 +78,8 @@ def inherits(tracer: Tracer, cls: type, name: str, *expected: object) -> bool:
     found = lookup(tracer, cls, name)
     if found is EMPTY:
         return MISSING in expected
-    if any(found.real is one for one in expected):
-        tracer.fix(found)
-        return True
+    for one in expected:
+        if found.real is one:
+            tracer.fix(found)
+            return True
     return False

@@ -32,7 +32,10 @@ _HASHED_AS_ATOMS = [(base.__hash__, base.__eq__) for base in (str, int)]
 
 @dataclass(frozen=True)
 class Changing:
+    """Two that are each an `address`, from `id`, differ: guards keep their objects distinct."""
+
     operand: Node | Expression
+    address: bool = False
 
 
 def key_of(tracer: Tracer, value: Value) -> Hashable:
@@ -43,7 +46,12 @@ def key_of(tracer: Tracer, value: Value) -> Hashable:
         if value.real != value.real:
             raise Unmodelled
         operand = tracer.scalar(value)
-        return Changing(operand) if isinstance(operand, Node | Expression) else operand
+        if not isinstance(operand, Node | Expression):
+            return operand  # type: ignore[no-any-return]
+        addressed = tracer.addresses.get(operand)
+        if addressed is not None:
+            addressed.keyed = True
+        return Changing(operand, addressed is not None)
     hashing, equality = lookup(cls, "__hash__"), lookup(cls, "__eq__")
     if hashing is tuple.__hash__ and equality is tuple.__eq__:
         return tuple(_constant_key(tracer, item) for item in all_items(tracer, value))

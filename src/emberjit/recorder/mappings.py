@@ -75,6 +75,9 @@ class Entries:
             filed = self._find(tracer, filed)
         return self._get(tracer, filed)
 
+    def named(self, tracer: Tracer, name: str) -> Value:
+        return self.get(tracer, Value(name)) if self.unsteady else self._get(tracer, name)
+
     def _get(self, tracer: Tracer, filed: Any) -> Value:
         if self.known is not None:
             pair = self.known.get(filed)
@@ -117,11 +120,7 @@ class Entries:
         if filed in present:
             return filed
         changing = type(filed) is Changing
-        rivals = [
-            key
-            for key in present
-            if type(key) is Changing or (changing and isinstance(key, int | float | str | bytes))
-        ]
+        rivals = [key for key in present if _may_equal(key, filed)]
         if not changing and not isinstance(filed, int | float | complex | str | bytes):
             return filed
         if len(rivals) > LIMITS.compared_keys:
@@ -258,6 +257,13 @@ class Entries:
         return [known[filed][0] for filed in self.mirror]
 
 
+def _may_equal(key: Any, other: Any) -> bool:
+    """For two different keys."""
+    if type(key) is Changing:
+        return not (key.address and type(other) is Changing and other.address)
+    return type(other) is Changing and isinstance(key, int | float | str | bytes)
+
+
 def _apply(known: dict[Any, tuple[Value, Value]], filed: Any, key: Value, value: Value) -> None:
     if value is EMPTY:
         known.pop(filed, None)
@@ -290,6 +296,14 @@ def entries_of(tracer: Tracer, value: Value) -> Entries:
             raise Unmodelled
         content = shadow.content = Entries(base, shadow.source)
     return content
+
+
+def constant_entries(tracer: Tracer, namespace: dict[str, Any]) -> Entries:
+    """Of one particular dict, such as a module's or a class's."""
+    entries: Entries | None = tracer.namespaces.get(id(namespace))
+    if entries is None:
+        entries = tracer.namespaces[id(namespace)] = entries_of(tracer, Value(namespace))
+    return entries
 
 
 def _replaces_finalized(entries: Entries, key: Value) -> bool:

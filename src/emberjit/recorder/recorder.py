@@ -20,7 +20,7 @@ from emberjit.recorder.calls import call_native, dispatch
 from emberjit.recorder.classes import is_subtype
 from emberjit.recorder.detours import take_detour
 from emberjit.recorder.history import History, Lessons
-from emberjit.recorder.mappings import entries_of, new_dict
+from emberjit.recorder.mappings import constant_entries, new_dict
 from emberjit.recorder.natives.exceptions import exception_fields
 from emberjit.recorder.natives.objects import keywords_in
 from emberjit.recorder.reasons import LIMITS, Cut, CutBefore, Fallback, Unmodelled
@@ -30,6 +30,7 @@ from emberjit.recorder.tracer import NativeCall, Tracer
 from emberjit.recorder.values import EMPTY, NONE, Value, new_object
 
 _CELL = vars(types.CellType)["cell_contents"]
+_FUNCTIONS = (types.BuiltinFunctionType, types.FunctionType)
 # Twins stand for C code, so they use the built-ins as they were before any program ran.
 _BUILTINS = dict(vars(sys.modules["builtins"]))
 
@@ -130,7 +131,7 @@ class Recorder(Tracer):
 
     def apply(self, function: Any, args: Sequence[Value]) -> Value:
         """Most instructions come here with a function that has a model, which needs no lookup."""
-        if type(function) is not types.BuiltinFunctionType or function not in MODELS:
+        if type(function) not in _FUNCTIONS or function not in MODELS:
             return self.call(Value(function), args, {})
         try:
             return call_native(self, function, args, {})
@@ -160,9 +161,8 @@ class Recorder(Tracer):
     def load_global(self, frame: Frame[Value], name: str) -> Value:
         if frame.hidden:
             return Value(frame.globals[name] if name in frame.globals else _BUILTINS[name])
-        key = Value(name)
-        value = entries_of(self, Value(frame.globals)).get(self, key)
-        return entries_of(self, Value(frame.builtins)).get(self, key) if value is EMPTY else value
+        value = constant_entries(self, frame.globals).named(self, name)
+        return constant_entries(self, frame.builtins).named(self, name) if value is EMPTY else value
 
     def new_cell(self, content: Value) -> Value:
         return new_object(types.CellType, cell_contents=content)

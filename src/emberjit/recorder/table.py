@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -91,8 +93,9 @@ def opaque(function: F) -> F:
 def is_opaque(module: object, qualname: str) -> bool:
     if type(module) is not str or f"{module}:{qualname}" in TRANSPARENT:
         return False
-    if f"{module}:{qualname}" in OPAQUE:
-        return True
-    while module and module not in OPAQUE:
-        module = module.rpartition(".")[0]
-    return bool(module)
+    return f"{module}:{qualname}" in OPAQUE or not OPAQUE.isdisjoint(_packages_of(module))
+
+
+@functools.lru_cache(maxsize=4096)
+def _packages_of(module: str) -> tuple[str, ...]:
+    return tuple(itertools.accumulate(module.split("."), "{}.{}".format))

@@ -52,6 +52,10 @@ class Tracer(Machine[Value]):
         self.effects: list[tuple[Callable[..., Any], Sequence[Value]]] = []
         self.shadows: dict[int, Shadow] = {}
         self.class_attributes: dict[tuple[int, str], Value] = {}
+        # The entries of constant dicts, by their `id`.
+        self.namespaces: dict[int, Any] = {}
+        # The objects whose `id` each of these is.
+        self.addresses: dict[Node | Expression, Shadow] = {}
         # The first line of the user's that the segment runs.
         self.start: Location | None = None
         self.native_call: NativeCall | None = None

@@ -57,12 +57,28 @@ def coroutine_entry(entry: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Compiled:
-    """What a jitted module stands for. It is not among its attributes, which are shared."""
+    """What a jitted module stands for. It is not among its attributes, which are shared.
 
-    __slots__ = ("__weakref__", "dispatcher", "original")
+    One that `rehearses` runs the first call of each entry as plain Python.
+    """
 
-    def __init__(self, original: Any, dispatcher: Dispatcher) -> None:
+    __slots__ = ("__weakref__", "_rehearsed", "dispatcher", "original")
+
+    def __init__(self, original: Any, dispatcher: Dispatcher, *, rehearses: bool) -> None:
         self.original, self.dispatcher = original, dispatcher
+        self._rehearsed: dict[str, int] | None = {} if rehearses else None
+
+    def runner(self, name: str, function: object) -> Callable[[Any], Any]:
+        """What takes a callable, `args` and `keywords`, for this call of an entry."""
+        if self._rehearsed is None or self._rehearsed.get(name) == id(function):
+            return self.dispatcher.call
+        self._rehearsed[name] = id(function)
+        self.dispatcher.calls += 1
+        return _call_plainly
+
+
+def _call_plainly(call: Any) -> Any:
+    return call[0](*call[1], **call[2])
 
 
 _compiled: dict[int, weakref.ref[Compiled]] = {}
@@ -89,8 +105,8 @@ def method_entry(cls: type, name: str, is_bypassed: Callable[[], bool]) -> Calla
     def jitted(self: Any, /, *args: Any, **keywords: Any) -> Any:
         if is_interpreted() or is_bypassed() or DISABLED.get() or not (found := compiled_of(self)):
             return getattr(cls, name)(self, *args, **keywords)
-        original = found.original
-        return found.dispatcher.call((getattr(type(original), name), (original, *args), keywords))
+        function = getattr(type(found.original), name)
+        return found.runner(name, function)((function, (found.original, *args), keywords))
 
     return jitted
 
@@ -114,7 +130,13 @@ def stored_function_entry(name: str, is_bypassed: Callable[[], bool]) -> propert
         function = vars(self)[name]
         if is_interpreted() or not callable(function) or not (found := compiled_of(self)):
             return function
-        return function_entry(function, found.dispatcher, is_bypassed)
+
+        def jitted(*args: Any, **keywords: Any) -> Any:
+            if is_interpreted() or is_bypassed() or DISABLED.get():
+                return function(*args, **keywords)
+            return found.runner(name, function)((function, args, keywords))
+
+        return jitted
 
     def put(self: Any, function: Any) -> None:
         vars(self)[name] = function

@@ -38,17 +38,17 @@ def jit_module(
     module: M, dispatcher: Dispatcher, is_bypassed: Callable[[], bool], again: Callable[..., Any]
 ) -> M:
     """`again(module, strict)` jits a copy."""
-    compiled = Compiled(_original_of(module), dispatcher)
-    cls = type(compiled.original)
+    cls = type(original := _original_of(module))
+    further = further_entries(cls)
+    compiled = Compiled(original, dispatcher, rehearses=bool(further and further.rehearses))
     subclass = _subclasses.get(id(cls))
     if subclass is None:
         subclass = _subclasses[id(cls)] = _subclass_of(cls, is_bypassed, again)
     jitted: M = object.__new__(subclass)
-    object.__setattr__(jitted, "__dict__", compiled.original.__dict__)
-    has_slot = _SLOT in vars(subclass)
-    if has_slot:
+    object.__setattr__(jitted, "__dict__", original.__dict__)
+    if further:
         object.__setattr__(jitted, _SLOT, compiled)
-    register(jitted, compiled, keep=not has_slot)
+    register(jitted, compiled, keep=not further)
     return jitted
 
 

@@ -243,7 +243,8 @@ def _append(
     tracer.assume(afterwards)
     state.written.update(dict.fromkeys(roots))
     for generator in generators:
-        if generator is not None and not any(generator is known for known in state.generators):
+        is_outside = generator is not None and not getattr(generator, "late", False)
+        if is_outside and not any(generator is known for known in state.generators):
             state.generators.append(generator)
     return True
 
