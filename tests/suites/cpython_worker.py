@@ -1,7 +1,7 @@
 """Runs modules of CPython's tests, and prints a line of JSON on each test.
 
-Every test runs in two forked children, plainly and jitted, so that none can harm another. Only the
-test method is jitted; unittest itself and the fixtures run as they are.
+A module's tests run plainly in one forked child and jitted in another; after a failure a new child
+takes over. Only the test method is jitted; unittest itself and the fixtures run as they are.
 """
 
 import functools
@@ -14,6 +14,7 @@ import random
 import re
 import signal
 import sys
+import time
 import traceback
 import unittest
 
@@ -53,7 +54,7 @@ def complaint_of(case, dispatcher=None):
 
 
 def run_plainly(case):
-    return {"verdict": "excluded" if any(complaint_of(case) for _ in range(RUNS)) else "passed"}
+    return {"verdict": "failed" if any(complaint_of(case) for _ in range(RUNS)) else "passed"}
 
 
 class WatchedDispatcher(Dispatcher):
@@ -68,12 +69,14 @@ class WatchedDispatcher(Dispatcher):
 def run_jitted(case):
     dispatcher = WatchedDispatcher(case.id(), None, strict=False)
     for run in range(RUNS):
+        recordings = dispatcher.recordings
         complaint = complaint_of(case, dispatcher)
         if dispatcher.fault:
             return {"verdict": "fault", "details": dispatcher.fault}
         if complaint:
             return {"verdict": "failed", "details": f"in run {run + 1}\n{complaint}"}
-        if dispatcher.replayed:
+        # A call that recorded nothing is what every later one would be.
+        if dispatcher.replayed or dispatcher.recordings == recordings:
             break
     method = inspect.unwrap(getattr(case, case._testMethodName))
     uninterpreted = f"a native call of {getattr(method, '__qualname__', None)}"
@@ -84,33 +87,50 @@ def run_jitted(case):
     return {"verdict": "passed", "mode": "replayed" if dispatcher.replayed else "interpreted"}
 
 
-def in_child(function, case, seconds):
+def run_until_one_fails(function, cases, seconds, pipe):
+    for case in cases:
+        # The tests collect garbage often, which need not visit what came before them.
+        gc.collect()
+        gc.freeze()
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        signal.alarm(WAITING_SECONDS)
+        start = time.process_time()
+        try:
+            report = function(case)
+        except BaseException as error:
+            report = {"verdict": "failed", "details": repr(error)}
+        print(json.dumps({"seconds": time.process_time() - start, **report}), file=pipe, flush=True)
+        if report["verdict"] != "passed":
+            return
+
+
+def in_child(function, cases, seconds):
+    """The reports on tests that pass, and on the first that does not."""
     reading, writing = os.pipe()
     child = os.fork()
     if not child:
         try:
-            signal.setitimer(signal.ITIMER_PROF, seconds)
-            signal.alarm(WAITING_SECONDS)
-            os.write(writing, json.dumps(function(case)).encode())
-        except BaseException as error:
-            os.write(writing, json.dumps({"verdict": "failed", "details": repr(error)}).encode())
+            run_until_one_fails(function, cases, seconds, os.fdopen(writing, "w"))
         finally:
             os._exit(0)
     os.close(writing)
     with open(reading) as pipe:
-        text = pipe.read()
+        found = list(map(json.loads, pipe))
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    reason = (
-        "timed out"
-        if -status in (signal.SIGPROF, signal.SIGALRM)
-        else f"ended with status {status}"
-    )
-    return json.loads(text) if text else {"verdict": "failed", "details": reason}
+    if len(found) < len(cases) and all(report["verdict"] == "passed" for report in found):
+        timed_out = -status in (signal.SIGPROF, signal.SIGALRM)
+        reason = "timed out" if timed_out else f"ended with status {status}"
+        found.append({"verdict": "failed", "details": reason, "seconds": seconds * timed_out})
+    return found
 
 
-def seconds_in_children():
-    times = os.times()
-    return times.children_user + times.children_system
+def in_children(function, cases, seconds):
+    """A report on each test. One that fails after others runs again, since they may be to blame."""
+    found = []
+    while len(found) < len(cases):
+        batch = in_child(function, cases[len(found) :], seconds)
+        found += batch[:-1] if len(batch) > 1 and batch[-1]["verdict"] == "failed" else batch
+    return found
 
 
 def reports(name, share, seed, pattern):
@@ -123,18 +143,15 @@ def reports(name, share, seed, pattern):
     sample = random.Random(f"{seed} {name}")
     cases = filter(has_a_method, cases_in(unittest.defaultTestLoader.loadTestsFromModule(module)))
     cases = [case for case in cases if sample.random() < share and re.search(pattern, case.id())]
-    # The tests collect garbage often, and a child copies every page that a collection visits.
     gc.freeze()
-    for case in cases:
-        report, start = {"verdict": "excluded"}, seconds_in_children()
-        if in_child(run_plainly, case, PLAIN_SECONDS)["verdict"] == "passed":
-            report = in_child(run_jitted, case, JITTED_SECONDS)
-        seconds = seconds_in_children() - start
-        yield {"name": case.id().removeprefix("test."), "seconds": seconds, **report}
+    plain = in_children(run_plainly, cases, PLAIN_SECONDS)
+    cases = [case for case, report in zip(cases, plain) if report["verdict"] == "passed"]
+    for case, report in zip(cases, in_children(run_jitted, cases, JITTED_SECONDS)):
+        yield {"name": case.id().removeprefix("test."), **report}
 
 
 class WarmUp(unittest.TestCase):
-    """Has the code that most tests call decoded once, and not again in every child."""
+    """Has the code that most tests call decoded once, and not again for every module."""
 
     def runTest(self):
         for pair in zip(([1], (1,), "1", {1: 1}, {1}), ([1], (1,), "1", {1: 1}, {1})):
