@@ -148,12 +148,12 @@ def compute(
     total: bool = False,
 ) -> Value:
     """Call a pure function. A `total` one cannot fail, and its result's type never changes."""
+    constants = [arg.real for arg in args if arg.fixed and arg.cls in ATOMS]
+    if len(constants) == len(args) and not keywords:
+        return constant_data(tracer, _attempt(function, constants, {}))
     pairs = [data_of(tracer, arg) for arg in args]
     named = {name: data_of(tracer, value) for name, value in keywords.items()}
-    try:
-        result = function(*(real for _, real in pairs), **{n: pair[1] for n, pair in named.items()})
-    except Exception:
-        raise Unmodelled from None
+    result = _attempt(function, [real for _, real in pairs], {n: p[1] for n, p in named.items()})
     operands = tuple(operand for operand, _ in pairs)
     named_operands = {name: operand for name, (operand, _) in named.items()}
     if next(nodes_in((*operands, *named_operands.values())), None) is None:
@@ -175,6 +175,13 @@ def compute(
         # Each call makes a list of its own, though the step is made once.
         return new_list(all_items(tracer, Value(result, step)))
     return Value(result, step, typed=total)
+
+
+def _attempt(function: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> Any:
+    try:
+        return function(*args, **keywords)
+    except Exception:
+        raise Unmodelled from None
 
 
 def constant_data(tracer: Tracer, real: Any) -> Value:

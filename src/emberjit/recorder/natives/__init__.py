@@ -17,6 +17,7 @@ from emberjit.recorder.natives import (
     operators,
     orders,
     sets,
+    shortcuts,
     special_methods,
 )
 
@@ -37,5 +38,6 @@ __all__ = [
     "operators",
     "orders",
     "sets",
+    "shortcuts",
     "special_methods",
 ]

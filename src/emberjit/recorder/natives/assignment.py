@@ -19,6 +19,7 @@ from emberjit.recorder.attributes import (
     native_lookup,
     thread_dict,
 )
+from emberjit.recorder.calls import enter_for_effect
 from emberjit.recorder.classes import lookup
 from emberjit.recorder.mappings import base_of, entries_of, store
 from emberjit.recorder.reasons import Unmodelled
@@ -106,6 +107,8 @@ def _change(tracer: Tracer, method: str, owner: Value, name: Value, *given: Valu
     setter = lookup(tracer, tracer.type_of(owner), method)
     if setter.cls is types.WrapperDescriptorType:
         return tracer.call(setter, [owner, name, *given], {})
+    if enter_for_effect(tracer, setter, [owner, name, *given], {}):
+        return NONE
     call = [Value(protocols.call_special), owner, Value(method), name, *given]
     return tracer.apply(protocols.discard, call)
 

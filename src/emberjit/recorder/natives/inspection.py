@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from emberjit.bytecode import primitives
 from emberjit.bytecode.primitives import MISSING
 from emberjit.interpreter.twins import iterators, protocols
+from emberjit.ir.sizes import symbolic
 from emberjit.recorder import classes, fields
 from emberjit.recorder.attributes import name_of, visible_class
 from emberjit.recorder.calls import has_flag
@@ -21,7 +22,7 @@ from emberjit.recorder.restless import is_restless
 from emberjit.recorder.sequences import all_items, new_list, new_tuple
 from emberjit.recorder.table import FAMILIES, models
 from emberjit.recorder.tracer import Tracer
-from emberjit.recorder.values import EMPTY, FALSE, TRUE, Value, boolean
+from emberjit.recorder.values import ATOMS, EMPTY, FALSE, TRUE, Value, boolean
 
 # Each of these stands for several native types, and only the real object can say which.
 _OF_SEVERAL_TYPES = (
@@ -44,13 +45,20 @@ def class_of(tracer: Tracer, value: Value) -> Value:
 
 @models(id)
 def identity(tracer: Tracer, value: Value) -> Value:
-    if value.unbuilt or value.late or (value.fixed and value.node is not None):
+    address = id(value.real)
+    if value.unbuilt or value.late or (value.fixed and value.node and value.cls in ATOMS):
         raise Unmodelled
     if value.fixed:
-        return Value(id(value.real))
-    return Value(
-        id(value.real), tracer.trace.step(id, (value.node,), hint=id(value.real)), typed=True
-    )
+        return Value(address)
+    if value.cls in ATOMS:
+        return Value(address, tracer.trace.step(id, (value.node,), hint=address), typed=True)
+    shadow = tracer.shadow(value)
+    assert shadow.source is not None
+    if shadow.source.fixed:
+        return Value(address)
+    number = symbolic(tracer.trace.step(id, (shadow.source.node,), hint=address), address, None)
+    tracer.addresses[number] = shadow
+    return tracer.size(number)
 
 
 @models(type.__subclasses__)
