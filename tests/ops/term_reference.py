@@ -116,6 +116,10 @@ def evaluate_term(term: terms.Term, values: dict[Node, Any]) -> torch.Tensor:
                         assert not (term.trusted or isinstance(own, terms.Iota))
                         raise FailedCheck
                 return x[tuple(index.expand(sizes) for index in indices)]
+            case terms.Product():
+                products = visit(term.left).double() * visit(term.right).double()
+                total = products.reshape(*sizes, -1).sum(-1)
+                return (total if term.addend is None else total + visit(term.addend)).to(term.dtype)
             case terms.Concatenate():
                 return torch.cat([visit(part) for part in term.operands], term.axis)
         raise TypeError(term)

@@ -6,14 +6,24 @@ temporary that no other kernel uses is then not written at all, or is marked pri
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from emberjit.compiler.bounds import count
 from emberjit.compiler.fusion import Group
-from emberjit.compiler.tasks import Access, Buffer, Task
+from emberjit.compiler.tasks import PRODUCT, Access, Buffer, Task
 from emberjit.compiler.tuning import SERIAL
-from emberjit.ir.loops import Argument, Extent, Instruction, Kernel, Pass, Position, Scalar
+from emberjit.ir.loops import (
+    AnyKernel,
+    Argument,
+    Extent,
+    Instruction,
+    Kernel,
+    Pass,
+    Position,
+    Scalar,
+)
+from emberjit.ir.products import LOOPS, ProductKernel
 from emberjit.ir.sizes import Size, hint, terms_of
 
 _LANES = 8  # a typical vector, for weighing one loop against another
@@ -25,8 +35,8 @@ class Pointer(NamedTuple):
 
 
 class Assembled(NamedTuple):
-    kernel: Kernel
-    arguments: list[Pointer | Scalar]
+    kernel: AnyKernel
+    arguments: Sequence[Pointer | Scalar | int]
     work: int | None
 
 
@@ -38,7 +48,10 @@ class _Draft(NamedTuple):
     numbers: list[int]
 
 
-def assemble(group: Group, is_private: Callable[[Buffer], bool]) -> Assembled:
+def assemble(group: Group, is_private: Callable[[Buffer], bool]) -> Assembled | None:
+    """None if nobody will read what the group computes."""
+    if group.tasks[0].reduction == PRODUCT:
+        return _product(group.tasks[0])
     rows, passes = group.rows, group.passes
     is_pointwise = all(task.reduction is None for task in group.tasks)
     if is_pointwise and len(rows) > 1:
@@ -51,6 +64,8 @@ def assemble(group: Group, is_private: Callable[[Buffer], bool]) -> Assembled:
     for tasks in passes:
         merger.add_pass(tasks)
     drafts = merger.live(is_private)
+    if not drafts:
+        return None
 
     block = _Block(lambda buffer: not across and is_private(buffer))
     extents = tuple(map(block.extent, rows))
@@ -68,6 +83,21 @@ def assemble(group: Group, is_private: Callable[[Buffer], bool]) -> Assembled:
     is_fixed = all(isinstance(size, int) for task in group.tasks for size in task.extents)
     kernel = Kernel(extents, tuple(finished), across, work >= 2 * SERIAL)
     return Assembled(kernel, block.arguments, work if is_fixed else None)
+
+
+def _product(task: Task) -> Assembled:
+    def slot(size: Size) -> Scalar | int:
+        return size if isinstance(size, int) else Scalar(size, False)
+
+    arguments: list[Pointer | Scalar | int] = list(map(slot, task.extents))
+    for access in task.accesses:
+        assert access.buffer is not None
+        arguments += Pointer(access.buffer, 0), *map(slot, (access.offset, *access.strides))
+    if len(task.accesses) < 4:
+        arguments += [0] * (2 + LOOPS)
+    is_fixed = all(isinstance(size, int) for size in task.extents)
+    work = task.size // _LANES if is_fixed else None
+    return Assembled(ProductKernel(task.target.dtype), arguments, work)
 
 
 def _loop_order(rows: tuple[Size, ...], tasks: list[Task]) -> list[int]:

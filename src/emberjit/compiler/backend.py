@@ -7,8 +7,9 @@ from typing import Protocol
 
 import torch
 
-from emberjit.ir.loops import Kernel, Launch
+from emberjit.ir.loops import AnyKernel, Launch
 from emberjit.ir.nodes import Location, Step
+from emberjit.ir.products import ProductShape
 from emberjit.ir.tensors import Call, Modes, Tensor
 
 
@@ -19,7 +20,10 @@ class Backend(Protocol):
     def is_slow(self, operation: str, dtype: torch.dtype) -> bool:
         """Whether torch does this operation of `terms.Map` far more quickly than a kernel would."""
 
-    def prepare(self, kernels: Sequence[Kernel]) -> None:
+    def multiplies(self, shape: ProductShape, dtype: torch.dtype) -> bool:
+        """Whether its product kernel is the better choice than torch's library."""
+
+    def prepare(self, kernels: Sequence[AnyKernel]) -> None:
         """Compile together those kernels of a plan that are new."""
 
     def allocate(self, tensor: Tensor, modes: Modes) -> Call:

@@ -7,7 +7,9 @@ Within a row, it shares a pass with others of its length if they meet only at th
 and otherwise gets a later pass, by which time the row is in the cache.
 
 A task only ever moves up, to the last kernel that it depends on or to a later one, so program
-order between dependent tasks is kept without a search for cycles.
+order between dependent tasks is kept without a search for cycles. A matrix product is a
+kernel by itself, and is passed only on the way to a kernel that the task depends on, so that equal
+layers keep equal kernels.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from emberjit.compiler.bounds import apart, at_most, product, quotient, reach
-from emberjit.compiler.tasks import Access, Buffer, Task
+from emberjit.compiler.tasks import PRODUCT, Access, Buffer, Task
 from emberjit.compiler.tuning import FEW_ROWS, SERIAL
 from emberjit.ir.sizes import Size, hint
 
@@ -41,7 +43,7 @@ def fuse(tasks: Sequence[Task]) -> list[Group]:
     groups: list[Group] = []
     last_write: dict[Buffer, int] = {}
     last_use: dict[Buffer, int] = {}
-    last_check = -1
+    last_check = last_product = -1
     for task in tasks:
         written = task.target.buffer
         read = {access.buffer for access in task.accesses[1:] if access.buffer is not None}
@@ -53,7 +55,7 @@ def fuse(tasks: Sequence[Task]) -> list[Group]:
             earliest = max(needed, last_use.get(written, -1), barrier)
         for number in _candidates(earliest, len(groups)):
             group = groups[number]
-            if number == needed or _has_affinity(group, task, read):
+            if number == needed or (number > last_product and _has_affinity(group, task, read)):
                 joined = _joined(group, task)
                 if joined is not None:
                     groups[number] = joined
@@ -61,6 +63,8 @@ def fuse(tasks: Sequence[Task]) -> list[Group]:
         else:
             number = len(groups)
             groups.append(Group([task], task.extents[: task.kept], [[task]]))
+        if task.reduction == PRODUCT:
+            last_product = number
         if written is None:
             last_check = max(last_check, number)
         else:
@@ -97,7 +101,7 @@ def _joined(group: Group, task: Task) -> Group | None:
         len(tasks) > MAX_TASKS
         or sum(len(one.instructions) for one in tasks) > MAX_INSTRUCTIONS
         or sum(len(one.accesses) for one in tasks) > MAX_ACCESSES
-        or any(one.limit is not None for one in tasks)
+        or any(one.limit is not None or one.reduction == PRODUCT for one in tasks)
     ):
         return None
     total = _number_of_rows(tasks)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from emberjit.compiler.dataflow import Check, Dataflow, Value, Version
 from emberjit.compiler.evaluation import Cut, Evaluation, Spill, Split
 from emberjit.compiler.indices import Index, combine, counter
+from emberjit.compiler.products import product_tasks
 from emberjit.compiler.storage import is_unrolled, natural_order, spill
 from emberjit.compiler.tasks import Access, Place, Task
 from emberjit.compiler.windows import memory_order
@@ -75,6 +76,8 @@ class _Maker:
         """Tasks that put a value in a place, or with no place, check it."""
         term = value.term
         is_computed = value.place is None or value.place is place
+        if isinstance(term, terms.Product) and is_computed and place is not None:
+            return product_tasks(value, place, position)
         if isinstance(term, terms.Concatenate) and is_computed and place is not None:
             parts = self._side_by_side(value, term.axis, place, position)
             if parts is not None:

@@ -4,6 +4,7 @@ selection   which calls to lower
 dataflow    their terms as values, and memories as versions
 storage     which values get a place
 looping     a task for each of those, by `evaluation`; `tuning` rewrites some for speed
+products    the tasks of matrix products
 schedule    tasks in batches between the kept steps; `fusion` groups them
 assembly    each group as a kernel
 """
@@ -24,13 +25,15 @@ from emberjit.compiler.schedule import Batch, schedule
 from emberjit.compiler.selection import select
 from emberjit.compiler.tasks import Buffer
 from emberjit.compiler.tuning import tune
-from emberjit.ir.loops import Address, Kernel, Launch
+from emberjit.ir.loops import Address, AnyKernel, Launch
 from emberjit.ir.nodes import Location, Node, Step
-from emberjit.ir.sizes import Size
+from emberjit.ir.sizes import Size, hint
 from emberjit.ir.tensors import Call, Tensor
 from emberjit.ir.torch_private import increment_versions
 
 _NAMED_CALLS = 5
+# Nothing is freed during a native call, so one ends once this many bytes are allocated for it.
+_ALLOCATED_AT_ONCE = 1 << 25
 
 
 @dataclass
@@ -38,7 +41,7 @@ class PlannedKernel:
     """One of a plan's distinct kernels. `str` gives its loops."""
 
     name: str
-    loops: Kernel
+    loops: AnyKernel
     locations: list[Location] = field(default_factory=list)
     launches: int = 0
 
@@ -69,10 +72,14 @@ class _Planner:
     ) -> None:
         self.flow, self.order, self.outputs, self.backend = flow, order, outputs, backend
         self.steps: list[Step | Call] = []
-        self.kernels: dict[Kernel, PlannedKernel] = {}
+        self.kernels: dict[AnyKernel, PlannedKernel] = {}
         self.allocated: dict[Buffer, Tensor] = {}
         self.arena = Arena()
         self.lease: Step | None = None
+        # For the native call being put together: the bytes allocated for it, and by their size
+        # the temporaries outside the arena that it has finished with.
+        self.fresh = 0
+        self.spare: dict[Size, list[Tensor]] = {}
 
         groups = [group for entry in order if isinstance(entry, Batch) for group in entry.groups]
         for group in groups:
@@ -91,7 +98,17 @@ class _Planner:
             if memory not in flow.makers or memory in seen or memory in flow.held
         }
         assembled = {group: assemble(group, self._is_private) for group in groups}
-        self.assembled = {group: one for group, one in assembled.items() if one.kernel.passes}
+        self.assembled = {group: one for group, one in assembled.items() if one is not None}
+        last_users = {
+            argument.buffer: group
+            for group, one in self.assembled.items()
+            for argument in one.arguments
+            if isinstance(argument, Pointer) and argument.buffer not in self.real
+        }
+        # The temporaries that each kernel is the last to use.
+        self.finished: dict[Group, list[Buffer]] = {group: [] for group in self.assembled}
+        for buffer, group in last_users.items():
+            self.finished[group].append(buffer)
         self.places = self._lay_out_arena()
 
     def finish(self) -> Plan:
@@ -113,17 +130,14 @@ class _Planner:
     def _lay_out_arena(self) -> dict[Buffer, int]:
         """Temporaries whose size varies are not in it: some are known only halfway through."""
         places: dict[Buffer, int] = {}
-        remaining = self.users.copy()
         for group, assembled in self.assembled.items():
             for argument in assembled.arguments:
                 if isinstance(argument, Pointer) and argument.buffer not in self.real:
-                    size = _length(argument.buffer) * argument.buffer.dtype.itemsize
+                    size = _bytes(argument.buffer)
                     if isinstance(size, int) and size <= LARGEST:
                         places[argument.buffer] = self.arena.place(argument.buffer, size)
-            remaining.subtract(group.buffers)
-            for argument in assembled.arguments:
-                if isinstance(argument, Pointer) and not remaining[argument.buffer]:
-                    self.arena.free(argument.buffer)
+            for buffer in self.finished[group]:
+                self.arena.free(buffer)
         return places
 
     def _provide(self, tensors: list[Tensor]) -> None:
@@ -137,19 +151,34 @@ class _Planner:
         root = buffer.root
         if root is not None and root.memory not in self.flow.makers:
             return root
-        if buffer not in self.allocated:
+        if buffer in self.allocated:
+            return self.allocated[buffer]
+        size = _bytes(buffer)
+        if buffer not in self.real and self.spare.get(size):
+            root = self.spare[size].pop()
+        else:
             if root is None:
                 device = call.lowering.assignments[0][0].device
                 root = Tensor(buffer.dtype, device, (buffer.length,), (1,))
-            self.allocated[buffer] = root
             self.steps.append(self.backend.allocate(root, call.modes))
-        return self.allocated[buffer]
+            self.fresh += hint(size)
+        self.allocated[buffer] = root
+        return root
 
     def _run(self, batch: Batch) -> None:
         groups = [group for group in batch.groups if group in self.assembled]
-        if groups:
-            launches = [self._launch(group) for group in groups]
+        while groups:
+            launches, self.fresh = list[Launch](), 0
+            for group in groups:
+                launches.append(self._launch(group))
+                for buffer in self.finished[group]:
+                    if buffer in self.allocated:
+                        self.spare.setdefault(_bytes(buffer), []).append(self.allocated[buffer])
+                if self.fresh > _ALLOCATED_AT_ONCE:
+                    break
             self.steps.append(self.backend.launch(launches, groups[0].tasks[0].calls[0].location))
+            self.spare.clear()
+            del groups[: len(launches)]
         if batch.written:
             self._provide(batch.written)
             self.steps.append(Step(increment_versions, (tuple(batch.written),), required=True))
@@ -176,14 +205,13 @@ class _Planner:
         return Address(self.lease, self.places[pointer.buffer] + pointer.offset)
 
 
-def _length(buffer: Buffer) -> Size:
-    """In elements."""
+def _bytes(buffer: Buffer) -> Size:
     if buffer.root is None:
-        return buffer.length
+        return buffer.length * buffer.dtype.itemsize
     length: Size = 1
     for size, stride in zip(buffer.root.sizes, buffer.root.strides):
         length = length + (size - 1) * stride
-    return length
+    return length * buffer.dtype.itemsize
 
 
 def _name(calls: list[Call], group: Group) -> str:

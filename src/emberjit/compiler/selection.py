@@ -10,6 +10,7 @@ from emberjit.compiler.backend import Backend
 from emberjit.compiler.bounds import apart, count
 from emberjit.ir import terms
 from emberjit.ir.nodes import Step, nodes_in
+from emberjit.ir.products import ProductShape
 from emberjit.ir.tensors import Call, Memory, Tensor
 from emberjit.ir.terms import Term
 
@@ -30,6 +31,8 @@ def operands_of(term: Term) -> tuple[Term, ...]:
         return (term.operand, *term.indices)
     if isinstance(term, terms.Concatenate):
         return tuple(part for part in term.operands if part.sizes[term.axis] != 0)
+    if isinstance(term, terms.Product):
+        return (term.left, term.right, *(() if term.addend is None else (term.addend,)))
     return ()
 
 
@@ -112,6 +115,8 @@ def _terms_if_able(call: Call, backend: Backend) -> list[Term] | None:
         is_slow = isinstance(term, terms.Map) and backend.is_slow(term.operation, term.dtype)
         if is_slow and size > SLOW_ELEMENTS:
             return None
+        if isinstance(term, terms.Product) and not backend.multiplies(_shape(term), term.dtype):
+            return None
     return found
 
 
@@ -121,8 +126,18 @@ def _is_update(call: Call, found: list[Term]) -> bool:
     )
 
 
+def _shape(term: terms.Product) -> ProductShape:
+    rank = len(term.sizes)
+    rows = count(size for size, other in zip(term.sizes, term.right.sizes) if other == 1)
+    columns = count(size for size, other in zip(term.sizes, term.left.sizes) if other == 1)
+    batch = count(term.sizes) // (rows * columns)
+    return ProductShape(batch, rows, columns, count(term.left.sizes[rank:]))
+
+
 def _pays_alone(call: Call, found: list[Term]) -> bool:
     """Whether a kernel beats torch's own for a call that has nothing to fuse with."""
+    if any(isinstance(term, terms.Product) for term in found):
+        return True
     reads = [term.tensor for term in found if isinstance(term, terms.Read)]
     if not reads or any(isinstance(term, terms.Gather | terms.Concatenate) for term in found):
         return False

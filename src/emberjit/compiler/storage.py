@@ -8,6 +8,8 @@ some read of it cannot be turned into index arithmetic on the value that was wri
 A forward pass then *spills* values to temporaries: reductions, what would be computed repeatedly
 at some cost, and what reads memory that is overwritten before its user runs. Spilling too much
 costs little, since fusion keeps in registers whatever stays inside one kernel.
+
+A matrix product is never inlined: its operands and its result are all in memory.
 """
 
 from __future__ import annotations
@@ -89,6 +91,8 @@ def _find_demand(flow: Dataflow) -> None:
         elif isinstance(event, Check):
             event.value.demand += count(event.value.term.sizes)
         elif isinstance(event, Version) and event.value is not None:
+            if event.demand and isinstance(event.value.term, terms.Product):
+                event.stored = True
             if event.stored and event.beneath is not None:
                 event.beneath.stored = True
             event.value.demand += count(event.value.term.sizes) if event.stored else event.demand
@@ -106,14 +110,32 @@ def _pass_demand_on(value: Value) -> None:
     elif isinstance(term, terms.Reduce | terms.Concatenate):
         for operand in value.operands:
             operand.demand += count(operand.term.sizes)
+    elif isinstance(term, terms.Product):
+        for operand in map(_unarranged, value.operands):
+            operand.demand += count(operand.term.sizes)
+            if operand.version is not None:
+                operand.version.stored = True
     else:
         for operand in value.operands:
             operand.demand += count(term.sizes)
 
 
+def _unarranged(value: Value) -> Value:
+    while isinstance(value.term, terms.Arrange):
+        value = value.operands[0]
+    return value
+
+
 def _weigh(value: Value) -> None:
     term, version, operands = value.term, value.version, value.operands
     size = count(term.sizes)
+    if isinstance(term, terms.Product):
+        for operand in map(_unarranged, operands):
+            if operand.version is None and operand.place is None:
+                spill(operand)
+        if value.layout is None or value.demand > size:
+            spill(value)
+        return
     if version is not None:
         if version.stored:
             value.traffic, value.deadline = size, version.overwritten

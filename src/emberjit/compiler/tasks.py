@@ -18,6 +18,8 @@ from emberjit.ir.tensors import Call, Tensor
 if TYPE_CHECKING:
     import torch
 
+PRODUCT = "product"
+
 
 @dataclass(eq=False, slots=True)
 class Buffer:
@@ -54,6 +56,9 @@ class Task:
 
     The detail of a `load` or an `index` is the number of an access, and that of an `argument` is
     an operand. `limit` is as in `loops.Pass`.
+
+    A task whose reduction is `PRODUCT` has no instructions, and the loops and accesses of
+    `ir.products`.
     """
 
     position: int
@@ -129,3 +134,8 @@ class Task:
         along, across = self.scattered(-1), self.scattered(self.kept - 1)
         width, length = count(self.extents[self.kept - 1 : self.kept]), count(self.extents[-1:])
         return width >= 4 and (across < along or (across == along and length < 4))
+
+
+def copy_task(like: Task, extents: tuple[Size, ...], target: Access, source: Access) -> Task:
+    load = Instruction("load", source.dtype, (), 1)
+    return Task(like.position, like.calls, extents, (target, source), [load], 0, len(extents))

@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from emberjit.compiler.bounds import count, product, quotient
-from emberjit.compiler.tasks import Access, Buffer, Task
+from emberjit.compiler.tasks import PRODUCT, Access, Buffer, Task, copy_task
 from emberjit.compiler.windows import dense_strides
-from emberjit.ir.loops import Instruction
-from emberjit.ir.sizes import Size, hint
+from emberjit.ir.sizes import hint
 
 SERIAL = 1 << 16  # elements that one worker may visit while the others wait
 FEW_ROWS = 8
@@ -18,18 +17,13 @@ REUSE = 32  # visits to each element of a strided operand that repay a contiguou
 
 
 def tune(task: Task) -> list[Task]:
-    if task.size < SERIAL:
+    if task.size < SERIAL or task.reduction == PRODUCT:
         return [task]
     if task.reduction is None:
         return _with_packed_operands(task)
     rows = hint(task.rows)
     is_narrow = rows < (FEW_COLUMNS if task.reduces_columns else FEW_ROWS)
     return _in_two_stages(task) if is_narrow and task.size >= rows * 1024 else [task]
-
-
-def _copy(like: Task, extents: tuple[Size, ...], target: Access, source: Access) -> Task:
-    load = Instruction("load", source.dtype, (), 1)
-    return Task(like.position, like.calls, extents, (target, source), [load], 0, len(extents))
 
 
 def _in_two_stages(task: Task) -> list[Task]:
@@ -53,7 +47,7 @@ def _in_two_stages(task: Task) -> list[Task]:
     first = replace(first, limit=length) if exact is None else first.merged()
 
     source = Access(partial, target.dtype, (*layout[1:], layout[0]), 0)
-    second = _copy(
+    second = copy_task(
         task, (*rows, chunks), target._replace(strides=target.strides[: kept + 1]), source
     )
     return [first, replace(second, kept=kept, reduction=task.reduction)]
@@ -74,7 +68,7 @@ def _with_packed_operands(task: Task) -> list[Task]:
             dense_strides(extents, range(len(loops))),
         )
         source = access._replace(strides=tuple(access.strides[loop] for loop in loops))
-        copies.append(_copy(task, extents, Access(packed, access.dtype, layout, 0), source))
+        copies.append(copy_task(task, extents, Access(packed, access.dtype, layout, 0), source))
         by_loop = dict(zip(loops, layout))
         strides = tuple(by_loop.get(loop, 0) for loop in range(len(task.extents)))
         accesses[number] = Access(packed, access.dtype, strides, 0)

@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from emberjit.ir.nodes import Node, Operand
+from emberjit.ir.products import ProductKernel
 
 if TYPE_CHECKING:
     import torch
@@ -112,6 +113,9 @@ class Kernel(NamedTuple):
         return "\n".join(_lines(self))
 
 
+AnyKernel: TypeAlias = Kernel | ProductKernel
+
+
 class Address(NamedTuple):
     """A number of bytes past the first element of a tensor."""
 
@@ -127,13 +131,13 @@ class Scalar(NamedTuple):
 class Launch(NamedTuple):
     """A kernel, what fills its block, and its number of instructions run if that is constant."""
 
-    kernel: Kernel
-    arguments: tuple[Address | Scalar, ...]
+    kernel: AnyKernel
+    arguments: tuple[Address | Scalar | int, ...]
     work: int | None
 
     @property
     def fallible(self) -> bool:
-        passes = self.kernel.passes
+        passes = self.kernel.passes if isinstance(self.kernel, Kernel) else ()
         return any(step.operation == "check" for one in passes for step in one.instructions)
 
 

@@ -104,6 +104,19 @@ class Concatenate(Term):
     axis: int
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Product(Term):
+    """The addend, if any, plus the sum of `left * right` over the axes that follow the result's.
+
+    Each factor has all the axes, and broadcasts only along the result's. Of those at most five have
+    a size other than 1, and along at least one a factor broadcasts.
+    """
+
+    left: Term
+    right: Term
+    addend: Term | None
+
+
 class Lowering(NamedTuple):
     """A call as assignments: each tensor (a new result, or a view that is written) gets a term.
 

@@ -1,15 +1,18 @@
-"""Matrix products, attention, convolution and pooling. They stay torch's calls, except `dot`."""
+"""Matrix products, attention, convolution and pooling. Only products are lowered."""
 
 from __future__ import annotations
+
+import operator
 
 import torch
 
 from emberjit.ir.nodes import Operand
 from emberjit.ir.sizes import Size
 from emberjit.ir.tensors import Tensor
+from emberjit.ops.contractions import contract, multiply
 from emberjit.ops.declarations import New, Use, operation, require
 from emberjit.ops.layouts import numel
-from emberjit.ops.values import Sizes, Value, read
+from emberjit.ops.values import Sizes, Value, apply, read
 
 
 def _product_sizes(use: Use, left: Sizes, right: Sizes) -> Sizes:
@@ -20,12 +23,13 @@ def _product_sizes(use: Use, left: Sizes, right: Sizes) -> Sizes:
 
 @operation("matmul", "linalg_matmul", "mm", "bmm", "mv", "dot")
 def matmul(use: Use, x: Tensor, other: Tensor) -> New:
-    def dot() -> Value:
-        require(len(x.sizes) == len(other.sizes) == 1 and x.sizes != (0,))
-        require(x.dtype is not torch.bool)
+    def formula() -> Value:
+        if len(x.sizes) > 1 or len(other.sizes) > 1:
+            return multiply(use, read(x), read(other))
+        require(x.sizes != (0,) and x.dtype is not torch.bool)
         return (read(x).widen() * read(other).widen()).reduce("add", (0,)).arrange(()).to(x.dtype)
 
-    return New(_product_sizes(use, x.sizes, other.sizes), dot)
+    return New(_product_sizes(use, x.sizes, other.sizes), formula)
 
 
 @operation("addmm", "baddbmm", "addmv")
@@ -36,7 +40,24 @@ def add_product(
     use.scalar(alpha, x.dtype)
     sizes = _product_sizes(use, mat1.sizes, mat2.sizes)
     use.expands(x.sizes, sizes)
-    return New(sizes)
+
+    def formula() -> Value:
+        # A factor of zero leaves its operand unread, NaN and all.
+        require(x.dtype is torch.float32 and use.assume.holds(_is_factor, alpha))
+        if beta == alpha == 1:
+            return multiply(use, read(mat1), read(mat2), read(x))
+        scaled: Value = multiply(use, read(mat1), read(mat2)) * alpha
+        if use.assume.holds(_is_factor, beta):
+            return apply("add", scaled, read(x) * beta)
+        require(use.assume.holds(operator.eq, beta, 0))
+        return scaled
+
+    return New(sizes, formula)
+
+
+def _is_factor(number: float) -> bool:
+    """Whether it is finite and not zero, in float32 too."""
+    return 1e-30 < abs(number) < 1e30
 
 
 @operation("linear")
@@ -44,7 +65,12 @@ def linear(use: Use, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> N
     sizes = _product_sizes(use, x.sizes, weight.sizes[::-1])
     if bias is not None:
         use.expands(bias.sizes, sizes)
-    return New(sizes)
+
+    def formula() -> Value:
+        transposed = read(weight).arrange(range(len(weight.sizes))[::-1])
+        return multiply(use, read(x), transposed, None if bias is None else read(bias))
+
+    return New(sizes, formula)
 
 
 @operation("outer", "ger")
@@ -68,7 +94,17 @@ def einsum(use: Use, equation: str, tensors: Operand, *, path: Operand = None) -
             (sizes[letter],) = use.broadcast((sizes.get(letter, 1),), (size,))
     # With more operands, torch orders the products by their sizes, and that decides the layout.
     require(len(tensors) == 2)
-    return New(tuple([sizes[letter] for letter in output]))
+
+    def formula() -> Value:
+        axes = [*output, *(letter for letter in sizes if letter not in output)]
+        require(len(axes) > len(output))
+        left, right = (
+            read(tensor).arrange([own.index(axis) if axis in own else None for axis in axes])
+            for own, tensor in zip(inputs.split(","), tensors)
+        )
+        return contract(use, left, right, tuple([sizes[letter] for letter in output]))
+
+    return New(tuple([sizes[letter] for letter in output]), formula)
 
 
 @operation("scaled_dot_product_attention")

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 import torch
 
-from emberjit.backends.cpu import leases
+from emberjit.backends.cpu import leases, products
 from emberjit.backends.cpu.cache import KernelCache, cache_for
 from emberjit.backends.cpu.registers import ELEMENTS
 from emberjit.backends.cpu.target import Target, host_target
 from emberjit.ir.arrays import allocation
-from emberjit.ir.loops import Kernel, Launch
+from emberjit.ir.loops import AnyKernel, Launch
 from emberjit.ir.nodes import Location, Step
+from emberjit.ir.products import ProductShape
 from emberjit.ir.tensors import Call, Modes, Tensor
 from emberjit.ir.torch_private import empty_strided_cpu
 
@@ -36,7 +37,10 @@ class Backend:
             return dtype == torch.float64
         return operation in ("rem", "atan2") and dtype.is_floating_point
 
-    def prepare(self, kernels: Sequence[Kernel]) -> None:
+    def multiplies(self, shape: ProductShape, dtype: torch.dtype) -> bool:
+        return dtype == torch.float32 and products.beats_library(shape, self._cache.target)
+
+    def prepare(self, kernels: Sequence[AnyKernel]) -> None:
         if kernels:
             self._cache.get(kernels)
 

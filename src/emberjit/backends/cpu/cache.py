@@ -9,8 +9,10 @@ from typing import NamedTuple
 from emberjit.backends.cpu import loader, runner
 from emberjit.backends.cpu.builder import Module
 from emberjit.backends.cpu.emitter import emit_kernel
+from emberjit.backends.cpu.products import emit_product
 from emberjit.backends.cpu.target import Target
-from emberjit.ir.loops import Kernel
+from emberjit.ir.loops import AnyKernel
+from emberjit.ir.products import ProductKernel
 
 CAPACITY = 2048  # kernels; a plan keeps its own alive after they leave the cache
 
@@ -20,11 +22,14 @@ class Code(NamedTuple):
     address: int
 
 
-def module_text(kernels: Sequence[Kernel], target: Target, *, with_runner: bool) -> str:
+def module_text(kernels: Sequence[AnyKernel], target: Target, *, with_runner: bool) -> str:
     """LLVM IR in which the kernels are named `kernel0`, `kernel1` and so on."""
     module = Module(target)
     for number, kernel in enumerate(kernels):
-        emit_kernel(module, f"kernel{number}", kernel)
+        if isinstance(kernel, ProductKernel):
+            emit_product(module, f"kernel{number}")
+        else:
+            emit_kernel(module, f"kernel{number}", kernel)
     if with_runner:
         runner.emit_runner(module)
     return module.text()
@@ -36,9 +41,9 @@ class KernelCache:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.runner: runner.Runner | None = None
-        self._code: dict[Kernel, Code] = {}
+        self._code: dict[AnyKernel, Code] = {}
 
-    def get(self, kernels: Iterable[Kernel]) -> list[Code]:
+    def get(self, kernels: Iterable[AnyKernel]) -> list[Code]:
         """The code of each kernel. Those that are new are compiled as one module."""
         wanted = list(kernels)
         found = {kernel: self._code.get(kernel) for kernel in wanted}
@@ -47,7 +52,7 @@ class KernelCache:
             known |= self._compile([kernel for kernel in found if kernel not in known])
         return [known[kernel] for kernel in wanted]
 
-    def _compile(self, kernels: list[Kernel]) -> dict[Kernel, Code]:
+    def _compile(self, kernels: list[AnyKernel]) -> dict[AnyKernel, Code]:
         with_runner = self.runner is None
         text = module_text(kernels, self.target, with_runner=with_runner)
         library = loader.load(loader.compile_object(text, self.target))

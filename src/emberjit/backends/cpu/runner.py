@@ -62,6 +62,13 @@ def emit_runner(module: Module) -> None:
     f.ret("1")
 
 
+def _as_sum(argument: Address | Scalar | int) -> tuple[Node | Scalar, int]:
+    """What varies from call to call, and what the program adds to it."""
+    if isinstance(argument, int):
+        return Scalar(0, False), argument
+    return argument if isinstance(argument, Address) else (argument, 0)
+
+
 class Runner:
     def __init__(self, library: object, address: int) -> None:
         self._library = library
@@ -88,7 +95,7 @@ class Runner:
                 raise ValueError(f"a kernel has {len(launch.arguments)} arguments")
             words += address, len(launch.arguments)
             for argument in launch.arguments:
-                source, addend = argument if isinstance(argument, Address) else (argument, 0)
+                source, addend = _as_sum(argument)
                 words += sources.setdefault(source, len(sources)), addend
         program = Program(struct.pack(f"{len(words)}q", *words))
         program.libraries = [self._library, *(library for library, _ in code)]

@@ -1,0 +1,18 @@
+"""Matrix products in float32: one kernel, compiled once, for all sizes and strides.
+
+It picks one of three forms when it runs.
+
+| Form      | For                                         | Vectors run along | Copies             |
+|-----------|---------------------------------------------|-------------------|--------------------|
+| `dots`    | few rows or columns, operands along the sum | the sum           | nothing            |
+| `streams` | few rows, right operand along its rows      | the target's rows | nothing            |
+| `blocks`  | the rest                                    | the target's rows | a block at a time  |
+
+Copies are on the stack of the thread that uses them. The order of an element's sum depends on the
+sizes and strides alone, so results do not depend on the number of threads.
+"""
+
+from emberjit.backends.cpu.products.choice import beats_library
+from emberjit.backends.cpu.products.entry import emit_product
+
+__all__ = ["beats_library", "emit_product"]

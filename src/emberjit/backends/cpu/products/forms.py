@@ -1,0 +1,181 @@
+"""The three forms of a product: how each divides the target, and the loops over one part of it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+from emberjit.backends.cpu.products import dots, tiles
+from emberjit.backends.cpu.products.matrices import (
+    LINE,
+    Matrix,
+    Operands,
+    Problem,
+    counting,
+    even_size,
+    integer,
+    least,
+    most,
+    pieces,
+)
+from emberjit.backends.cpu.products.panels import pack, panels_on_stack
+from emberjit.backends.cpu.registers import Register
+
+
+class Form(ABC):
+    """Each product of a batch is `bands` bands of `units` units, which threads share out."""
+
+    bands: Register
+    units: Register
+
+    def __init__(self, problem: Problem) -> None:
+        self.f, self.problem = problem.f, problem
+
+    @abstractmethod
+    def emit(self, whole: Operands, band: Register, first: Register, last: Register) -> None:
+        """Compute the units of a band from `first` up to `last`."""
+
+
+class Dots(Form):
+    """A band is some rows, which stay in the second level of cache while the columns go by."""
+
+    ROWS = 48
+    DEPTH = 1024
+
+    @staticmethod
+    def suits(problem: Problem) -> Register:
+        """Adding up the lanes of each sum must cost less than transposing the right operand."""
+        _, left, right, _ = problem.operands()
+        f, depth = problem.f, problem.depth
+        is_along = integer(f, left.across).compare("eq", 1)
+        is_along &= integer(f, right.down).compare("eq", 1)
+        is_thin = (problem.rows * 8).compare("sle", depth) | problem.columns.compare("sle", 4)
+        return is_along & is_thin & depth.compare("sge", 32)
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self.height = even_size(problem.rows, self.ROWS, dots.height_of(self.f.target))
+        self.bands = pieces(problem.rows, self.height)
+        self.units = pieces(problem.columns, dots.WIDTH)
+
+    def emit(self, whole: Operands, band: Register, first: Register, last: Register) -> None:
+        f, problem, height = self.f, self.problem, dots.height_of(self.f.target)
+        top = band * self.height
+        bottom = least(top + self.height, problem.rows)
+        step = even_size(problem.depth, self.DEPTH, LINE)
+        sums = Matrix.on_stack(f, height * dots.WIDTH, dots.WIDTH)
+        with counting(f, first * dots.WIDTH, last * dots.WIDTH, dots.WIDTH) as column:
+            columns = least(problem.columns - column, dots.WIDTH)
+            with counting(f, 0, problem.depth, step) as start:
+                block = whole.at(0, column).from_depth(start)
+                depth = least(problem.depth - start, step)
+                with counting(f, top, bottom, height) as row:
+                    part, rows = block.at(row, 0), least(bottom - row, height)
+                    dots.multiply(sums, part, rows, columns, depth)
+                    tiles.add_rows(f, part, sums, rows, columns, dots.WIDTH)
+
+
+class Streams(Form):
+    """One tile has all the rows, so the right operand is read once, a few rows side by side."""
+
+    DEPTH = 16
+
+    @staticmethod
+    def suits(problem: Problem) -> Register:
+        is_along = integer(problem.f, problem.operands().right.across).compare("eq", 1)
+        return is_along & problem.rows.compare("sle", tiles.HEIGHT)
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self.width = tiles.width_of(self.f.target)
+        self.bands = integer(self.f, 1)
+        self.units = pieces(problem.columns, self.width)
+
+    def emit(self, whole: Operands, band: Register, first: Register, last: Register) -> None:
+        f, problem, width = self.f, self.problem, self.width
+        stop = least(last * width, problem.columns)
+        edge, tile = stop & -width, tiles.full_tile(problem.rows)
+        panel = panels_on_stack(f, self.DEPTH, width)
+        with counting(f, 0, problem.depth, self.DEPTH) as start:
+            block, depth = whole.from_depth(start), least(problem.depth - start, self.DEPTH)
+            with counting(f, first * width, edge, width) as column:
+                tiles.multiply(tile, block.at(0, column), problem.rows, depth)
+            with f.when(edge.compare("ne", stop).name):
+                part = block.at(0, edge)
+                pack(panel, part.right, depth, stop - edge)
+                tiles.multiply_edge(part._replace(right=panel), problem.rows, stop - edge, depth)
+
+
+class Blocks(Form):
+    """A band is some columns. Its part of the right operand is copied a block at a time, which
+    stays in the second level of cache while the rows go by, a tile's height at a time."""
+
+    COLUMNS = 128
+    DEPTH = 256
+    CACHED = 1 << 16  # floats of a right operand that is taken to be in cache already
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self.width = even_size(problem.columns, self.COLUMNS, tiles.width_of(self.f.target))
+        self.bands = pieces(problem.columns, self.width)
+        self.units = pieces(problem.rows, tiles.HEIGHT)
+
+    def emit(self, whole: Operands, band: Register, first: Register, last: Register) -> None:
+        f, problem, width = self.f, self.problem, tiles.width_of(self.f.target)
+        whole = whole.at(0, band * self.width)
+        columns = least(problem.columns - band * self.width, self.width)
+        edge, step = columns & -width, even_size(problem.depth, self.DEPTH, 4)
+        panels = panels_on_stack(f, self.DEPTH, self.COLUMNS)
+        with counting(f, 0, problem.depth, step) as start:
+            block, depth = whole.from_depth(start), least(problem.depth - start, step)
+            pack(panels, block.right, depth, columns)
+            is_last = (start + step).compare("sge", problem.depth)
+            following = block.right.at(step, 0).unless(is_last, whole.right.at(0, self.width))
+            ahead = _Prefetcher(following, step, self.width, (last - first) * pieces(edge, width))
+            ahead.skip_if((problem.depth * problem.columns).compare("sle", self.CACHED))
+            with counting(f, first, last) as unit:
+                row = unit * tiles.HEIGHT
+                strip = block._replace(right=panels).at(row, 0)
+                rows = least(problem.rows - row, tiles.HEIGHT)
+                strip = strip._replace(left=self._near(strip.left, row, depth, columns))
+                tile = tiles.full_tile(rows)
+                with counting(f, 0, edge, width) as column:
+                    ahead.advance((unit - first) * pieces(edge, width) + pieces(column, width))
+                    tiles.multiply(tile, strip.at(0, column), rows, depth)
+                with f.when(edge.compare("ne", columns).name):
+                    tiles.multiply_edge(strip.at(0, edge), rows, columns - edge, depth)
+
+    def _near(self, left: Matrix, row: Register, depth: Register, columns: Register) -> Matrix:
+        """A strip of a transposed left operand is copied: its lines would evict each other."""
+        f, lanes = self.f, 8
+        copy = Matrix.on_stack(f, self.DEPTH * lanes, 1, lanes)
+        pays = integer(f, left.down).compare("eq", 1)
+        pays &= (depth * left.across).compare("sgt", 4096)
+        pays &= columns.compare("sgt", tiles.width_of(f.target))
+        pays &= (row + lanes).compare("sle", self.problem.rows)
+        with f.when(pays.name), counting(f, 0, depth) as step:
+            copy.at(0, step).store(left.at(0, step).load(lanes))
+        return left.unless(pays, copy)
+
+
+class _Prefetcher:
+    """Fetches the next block of the right operand in as many portions as this one has tiles."""
+
+    def __init__(self, block: Matrix, depth: Register, columns: Register, tiles: Register) -> None:
+        f = depth.function
+        by_columns = integer(f, block.down).compare("eq", 1)
+        stride = integer(f, block.down).replace(by_columns, block.across)
+        self.runs = Matrix(block.address, stride, 1)
+        self.count = depth.replace(by_columns, columns)
+        self.length = columns.replace(by_columns, depth)
+        self.portion = pieces(self.count, most(tiles, 1))
+
+    def skip_if(self, condition: Register) -> None:
+        self.count = self.count.replace(condition, 0)
+
+    def advance(self, tile: Register) -> None:
+        f, first = tile.function, tile * self.portion
+        with (
+            counting(f, first, least(first + self.portion, self.count)) as run,
+            counting(f, 0, self.length, LINE) as position,
+        ):
+            self.runs.at(run, position).prefetch(near=False)

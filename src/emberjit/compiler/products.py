@@ -1,0 +1,115 @@
+"""Matrix products as tasks: their axes sorted into the loops of the product kernel."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import pairwise
+
+from emberjit.compiler.bounds import count, product
+from emberjit.compiler.dataflow import Value
+from emberjit.compiler.evaluation import Evaluation
+from emberjit.compiler.indices import counter
+from emberjit.compiler.tasks import PRODUCT, Access, Buffer, Place, Task, copy_task
+from emberjit.compiler.windows import dense_strides, memory_order
+from emberjit.ir import terms
+from emberjit.ir.products import BATCH_LOOPS, DEPTH
+from emberjit.ir.sizes import hint
+
+FEW_ROWS = 32  # fewer are worth copying together, so that the right operand is read only once
+
+_LEFT, _RIGHT, _ADDEND = 1, 2, 3
+
+
+def product_tasks(value: Value, place: Place, position: int) -> list[Task]:
+    """The product, after the copies that its operands need. They are all in memory."""
+    task, copies = _along_axes(value, place, position), list[Task]()
+
+    def densify(task: Task, number: int, loops: list[int]) -> Task:
+        access = task.accesses[number]
+        extents = tuple(task.extents[loop] for loop in loops)
+        layout = dense_strides(extents, range(len(loops)))
+        dense = Access(Buffer(access.dtype, product(extents)), access.dtype, layout, 0)
+        source = access._replace(strides=tuple(access.strides[loop] for loop in loops))
+        copies.append(copy_task(task, extents, dense, source).merged())
+        by_loop = dict(zip(loops, layout))
+        accesses = list(task.accesses)
+        strides = tuple(by_loop.get(loop, 0) for loop in range(len(task.extents)))
+        accesses[number] = dense._replace(strides=strides)
+        return replace(task, accesses=tuple(accesses))
+
+    summed = list(range(task.kept, len(task.extents)))
+    for number in _LEFT, _RIGHT:
+        if not _run_on(task, number, summed):
+            task = densify(task, number, _moving(task, number) + summed)
+    task, column = _oriented(task.merged())
+    rows = [loop for loop in range(task.kept) if loop != column and _is_still(task, _RIGHT, loop)]
+    is_scattered = _run_on(task, 0, rows) and not _run_on(task, _LEFT, rows)
+    if is_scattered and max(hint(task.extents[loop]) for loop in rows) < FEW_ROWS:
+        task = densify(task, _LEFT, [*_moving(task, _LEFT), *range(task.kept, len(task.extents))])
+    if column is not None and task.accesses[_ADDEND:] and task.accesses[-1].strides[column] != 1:
+        task = densify(task, _ADDEND, sorted({*_moving(task, _ADDEND), column}))
+    return [*copies, _in_kernel_order(*_oriented(task.merged()))]
+
+
+def _along_axes(value: Value, place: Place, position: int) -> Task:
+    """A task with a loop for each axis: the result's in the order of its memory, then the sum's."""
+    term = value.term
+    assert isinstance(term, terms.Product)
+    rank = len(term.sizes)
+    sizes = (*term.sizes, *term.left.sizes[rank:])
+    evaluation = Evaluation(sizes)
+    indices = tuple(counter(axis, len(sizes)) for axis in range(len(sizes)))
+    accesses = [
+        Access(place.buffer, term.dtype, place.strides + (0,) * len(sizes[rank:]), place.offset)
+    ]
+    for operand, own in zip(value.operands, (indices, indices, indices[:rank])):
+        number = evaluation.element(operand, own)
+        load = list(evaluation.instructions)[number]
+        accesses.append(list(evaluation.accesses)[load.detail - 1])
+    larger = max(_LEFT, _RIGHT, key=lambda k: count(value.operands[k - 1].term.sizes))
+    summed = memory_order(sizes[rank:], accesses[larger].strides[rank:])
+    order = [*memory_order(term.sizes, place.strides), *(rank + axis for axis in summed)]
+    loops = [axis for axis in order if sizes[axis] != 1]
+    task = Task(position, [value.call], sizes, tuple(accesses), [], 0, rank)
+    return task.picked(loops, sum(axis < rank for axis in loops))
+
+
+def _is_still(task: Task, number: int, loop: int) -> bool:
+    return task.accesses[number].strides[loop] == 0
+
+
+def _moving(task: Task, number: int) -> list[int]:
+    """The result's loops along which an access moves."""
+    return [loop for loop in range(task.kept) if not _is_still(task, number, loop)]
+
+
+def _run_on(task: Task, number: int, loops: list[int]) -> bool:
+    """Whether an access could take these loops as one."""
+    strides = task.accesses[number].strides
+    return all(strides[a] == strides[b] * task.extents[b] for a, b in pairwise(loops))
+
+
+def _oriented(task: Task) -> tuple[Task, int | None]:
+    """The task with its operands in the kernel's order, and the loop over its columns if any."""
+    target, left, right, *addend = task.accesses
+    swapped = replace(task, accesses=(target, right, left, *addend))
+    last = task.kept - 1
+    if last >= 0 and target.strides[last] == 1:
+        for candidate in task, swapped:
+            if _is_still(candidate, _LEFT, last):
+                return candidate, last
+    return (task if len(_moving(task, _RIGHT)) < task.kept else swapped), None
+
+
+def _in_kernel_order(task: Task, column: int | None) -> Task:
+    others = [loop for loop in range(task.kept) if loop != column]
+    rows = [loop for loop in others if _is_still(task, _RIGHT, loop)]
+    row = max(rows, key=lambda loop: hint(task.extents[loop]), default=None)
+    batch = [loop for loop in others if loop != row]
+    assert len(batch) <= BATCH_LOOPS and len(task.extents) <= task.kept + 1
+    depth = task.kept if task.kept < len(task.extents) else None
+    loops = [*[None] * (BATCH_LOOPS - len(batch)), *batch, row, column, depth]
+    extents = [1 if loop is None else task.extents[loop] for loop in loops]
+    # Along a loop of one trip, neighbours may as well be adjacent, which every form can use.
+    task = task.with_loops(extents, DEPTH, lambda own: [1 if k is None else own[k] for k in loops])
+    return replace(task, reduction=PRODUCT)
