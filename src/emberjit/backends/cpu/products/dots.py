@@ -7,6 +7,7 @@ import torch
 from emberjit.backends.cpu.accesses import first_lanes
 from emberjit.backends.cpu.builder import Module
 from emberjit.backends.cpu.products.matrices import (
+    LINE,
     Matrix,
     Operands,
     call,
@@ -39,9 +40,12 @@ def emit_dots(module: Module) -> None:
 
 
 def multiply(
-    sums: Matrix, part: Operands, rows: Register, columns: Register, depth: Register
+    sums: Matrix, part: Operands, rows: Register, columns: Register, depth: Register, ahead: Matrix
 ) -> None:
-    """Fill `sums`, whose rows are `WIDTH` apart. A whole vector must end where the depth does."""
+    """Fill `sums`, whose rows are `WIDTH` apart. A whole vector must end where the depth does.
+
+    Row `k` of `ahead` is fetched into the cache at element `k` of the sum.
+    """
     f = rows.function
     heights = _heights(f.target)
     names = [
@@ -50,13 +54,25 @@ def multiply(
     ]
     left, right = part.left, part.right
     tile = from_table(rows - 1, "product.dots", names)
-    call(f, tile, *left[:2], right.address, right.across, depth, sums.address, rows, columns)
+    call(
+        f,
+        tile,
+        *left[:2],
+        right.address,
+        right.across,
+        depth,
+        sums.address,
+        rows,
+        columns,
+        *ahead[:2],
+    )
 
 
 def _emit_tile(module: Module, height: int) -> None:
-    f, values = routine(module, f"product.dots{height}", 8)
+    f, values = routine(module, f"product.dots{height}", 10)
     left, right = Matrix(values[0], values[1], 1), Matrix(values[2], 1, values[3])
-    depth, sums, (rows, columns) = values[4], Matrix(values[5], WIDTH, 1), values[6:]
+    depth, sums, (rows, columns) = values[4], Matrix(values[5], WIDTH, 1), values[6:8]
+    ahead = Matrix(values[8], values[9], 1)
     lanes = lanes_of(module.target)
     lefts = [left.at(least(rows - 1, row) if row else 0, 0) for row in range(height)]
     rights = [right.at(0, least(columns - 1, column) if column else 0) for column in range(WIDTH)]
@@ -81,16 +97,11 @@ def _emit_tile(module: Module, height: int) -> None:
     first = step(depth - lanes, [zero] * (height * WIDTH), skipped)
     with f.loop(0, whole.name, lanes, [(one.type, one.name) for one in first]) as loop:
         at = integer(f, loop.index)
-        if PREFETCH[height - 1]:
-            for column in rights:
-                column.at(at, WIDTH * PREFETCH[height - 1]).prefetch(near=NEAR)
+        for line in range(-(-WIDTH * lanes // (LINE * height))):
+            ahead.at(at, line * LINE).prefetch(near=True)
         loop.carry(*(one.name for one in step(at, list(map(zero.named, loop.values)), None)))
     for row in range(height):
         sums.at(row, 0).store(_add_lanes(list(map(zero.named, loop.results[row::height]))))
-
-
-PREFETCH = [0] * 6
-NEAR = False
 
 
 def _add_lanes(vectors: list[Register]) -> Register:

@@ -20,6 +20,8 @@ from emberjit.backends.cpu.products.matrices import (
 from emberjit.backends.cpu.products.panels import pack, panels_on_stack
 from emberjit.backends.cpu.registers import Register
 
+CACHED = 1 << 16  # floats that stay in the second level of cache
+
 
 class Form(ABC):
     """Each product of a batch is `bands` bands of `units` units, which threads share out."""
@@ -38,18 +40,20 @@ class Form(ABC):
 class Dots(Form):
     """A band is some rows, which stay in the second level of cache while the columns go by."""
 
-    ROWS = 48
+    ROWS = 96
     DEPTH = 1024
 
     @staticmethod
     def suits(problem: Problem) -> Register:
         """Adding up the lanes of each sum must cost less than transposing the right operand."""
         _, left, right, _ = problem.operands()
-        f, depth = problem.f, problem.depth
+        f, rows, depth = problem.f, problem.rows, problem.depth
         is_along = integer(f, left.across).compare("eq", 1)
         is_along &= integer(f, right.down).compare("eq", 1)
-        is_thin = (problem.rows * 8).compare("sle", depth) | problem.columns.compare("sle", 4)
-        return is_along & is_thin & depth.compare("sge", 32)
+        is_thin = (most(rows, 8) * 8).compare("sle", depth)
+        is_thin &= (rows * depth).compare("sle", CACHED) | rows.compare("sle", 24)
+        is_narrow = problem.columns.compare("sle", dots.WIDTH) & depth.compare("sge", LINE)
+        return is_along & (is_thin | is_narrow)
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -62,15 +66,20 @@ class Dots(Form):
         top = band * self.height
         bottom = least(top + self.height, problem.rows)
         step = even_size(problem.depth, self.DEPTH, LINE)
+        # The next columns mostly follow without a gap. The strips of rows share in fetching them.
+        strips = pieces(bottom - top, height)
+        pace = pieces(integer(f, dots.WIDTH), strips)
         sums = Matrix.on_stack(f, height * dots.WIDTH, dots.WIDTH)
         with counting(f, first * dots.WIDTH, last * dots.WIDTH, dots.WIDTH) as column:
             columns = least(problem.columns - column, dots.WIDTH)
+            ahead = Matrix(whole.right.at(0, column + dots.WIDTH).address, pace, 1)
             with counting(f, 0, problem.depth, step) as start:
                 block = whole.at(0, column).from_depth(start)
                 depth = least(problem.depth - start, step)
                 with counting(f, top, bottom, height) as row:
                     part, rows = block.at(row, 0), least(bottom - row, height)
-                    dots.multiply(sums, part, rows, columns, depth)
+                    passed = start * strips + pieces(row - top, height) * depth
+                    dots.multiply(sums, part, rows, columns, depth, ahead.at(passed, 0))
                     tiles.add_rows(f, part, sums, rows, columns, dots.WIDTH)
 
 
@@ -109,13 +118,16 @@ class Blocks(Form):
     """A band is some columns. Its part of the right operand is copied a block at a time, which
     stays in the second level of cache while the rows go by, a tile's height at a time."""
 
-    COLUMNS = 128
-    DEPTH = 256
-    CACHED = 1 << 16  # floats of a right operand that is taken to be in cache already
+    COLUMNS = 256
+    DEPTH = 128
+    FAR_APART = 512  # floats
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self.width = even_size(problem.columns, self.COLUMNS, tiles.width_of(self.f.target))
+        # An even number of bands spares two threads from copying the same one.
+        is_wide = problem.columns.compare("sgt", self.COLUMNS)
+        half = problem.columns.replace(is_wide, pieces(problem.columns, 2))
+        self.width = even_size(half, self.COLUMNS, tiles.width_of(self.f.target))
         self.bands = pieces(problem.columns, self.width)
         self.units = pieces(problem.rows, tiles.HEIGHT)
 
@@ -131,7 +143,7 @@ class Blocks(Form):
             is_last = (start + step).compare("sge", problem.depth)
             following = block.right.at(step, 0).unless(is_last, whole.right.at(0, self.width))
             ahead = _Prefetcher(following, step, self.width, (last - first) * pieces(edge, width))
-            ahead.skip_if((problem.depth * problem.columns).compare("sle", self.CACHED))
+            ahead.skip_if((problem.depth * problem.columns).compare("sle", CACHED))
             with counting(f, first, last) as unit:
                 row = unit * tiles.HEIGHT
                 strip = block._replace(right=panels).at(row, 0)
@@ -149,11 +161,12 @@ class Blocks(Form):
         f, lanes = self.f, 8
         copy = Matrix.on_stack(f, self.DEPTH * lanes, 1, lanes)
         pays = integer(f, left.down).compare("eq", 1)
-        pays &= (depth * left.across).compare("sgt", 4096)
+        pays &= integer(f, left.across).compare("sge", self.FAR_APART)
         pays &= columns.compare("sgt", tiles.width_of(f.target))
         pays &= (row + lanes).compare("sle", self.problem.rows)
         with f.when(pays.name), counting(f, 0, depth) as step:
             copy.at(0, step).store(left.at(0, step).load(lanes))
+            left.at(LINE, step).prefetch(near=False)
         return left.unless(pays, copy)
 
 
