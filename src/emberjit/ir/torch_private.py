@@ -48,8 +48,6 @@ dispatch_mode_count = torch._C._len_torch_dispatch_stack
 is_transformed = torch._C._are_functorch_transforms_active
 saved_tensor_hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks
 is_tracing = torch._C._is_tracing
-# `(back end, operation)`: what `torch.set_float32_matmul_precision` and its like have allowed.
-float32_precision: Any = torch._C._get_fp32_precision_getter
 set_versions: Any = torch._C._autograd._unsafe_set_version_counter
 log_api_usage = torch._C._log_api_usage_once
 OVERRIDE_TESTS = (

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from emberjit.ir import terms
 from emberjit.ir.assumptions import Condition
 from emberjit.ir.products import BATCH_LOOPS
-from emberjit.ir.torch_private import float32_precision
 from emberjit.ops.declarations import Use, require
 from emberjit.ops.values import Sizes, Value
 
 
 def products_are_exact() -> bool:
     """False once the user has allowed torch to round the factors of float32 products."""
-    return float32_precision("mkldnn", "matmul") in ("none", "ieee")
+    settings: Any = torch.backends.mkldnn
+    return settings.matmul.fp32_precision in ("none", "ieee")
 
 
 def contract(
