@@ -92,7 +92,7 @@ class Shadow:
     container, a generator's frame, or a tensor's node.
     """
 
-    __slots__ = ("cls", "content", "fields", "keyed", "source", "written")
+    __slots__ = ("address", "cls", "content", "fields", "keyed", "source", "written")
 
     def __init__(self, cls: type, source: Value | None) -> None:
         self.cls = cls
@@ -101,6 +101,7 @@ class Shadow:
         self.content: Any = None
         self.written = False
         self.keyed = False
+        self.address: Expression | None = None
 
 
 def new_object(cls: type, content: Any = None, /, **fields: Value) -> Value:

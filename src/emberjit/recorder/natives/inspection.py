@@ -56,9 +56,12 @@ def identity(tracer: Tracer, value: Value) -> Value:
     assert shadow.source is not None
     if shadow.source.fixed:
         return Value(address)
-    number = symbolic(tracer.trace.step(id, (shadow.source.node,), hint=address), address, None)
-    tracer.addresses[number] = shadow
-    return tracer.size(number)
+    # One symbol for each object: different ones are taken for different addresses.
+    if shadow.address is None:
+        step = tracer.trace.step(id, (shadow.source.node,), hint=address)
+        shadow.address = symbolic(step, address, None)
+        tracer.addresses[shadow.address] = shadow
+    return tracer.size(shadow.address)
 
 
 @models(type.__subclasses__)
