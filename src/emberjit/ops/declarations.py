@@ -30,7 +30,7 @@ class New(NamedTuple):
     """A result in memory of its own. A size of None depends on the data.
 
     `formula` gives its elements; it is called only if the call can be lowered. With `filled_as`,
-    the formula has those sizes instead, and fills a contiguous result in order.
+    the formula has those sizes instead, and fills the result viewed at them.
     """
 
     sizes: Sequence[Size | None]

@@ -201,7 +201,7 @@ class _Description:
                     results.append(self._view(outcome, real))
                 else:
                     results.append(self._new(use, outcome, real))
-                    assigned.append(_assignment(results[-1], outcome))
+                    assigned.append(_assignment(self.assume, results[-1], outcome))
             call.results = tuple(results)
         if self.varies and assigned:
             for tensor in self.tensors:
@@ -337,14 +337,16 @@ class _Description:
 _READ_THEIR_DATA = ("getitem", "setitem", "nonzero", "argwhere", "masked_select")
 
 
-def _assignment(result: Tensor, new: New) -> tuple[Tensor, Formula | None]:
+def _assignment(assume: Assumptions, result: Tensor, new: New) -> tuple[Tensor, Formula | None]:
     if new.filled_as is None:
         return result, new.formula
-    dense = layouts.contiguous_strides(result.sizes)
-    if not layouts.coincide(result, View(result, result.sizes, dense).tensor()):
+    dense = View(result, result.sizes, layouts.contiguous_strides(result.sizes))
+    strides: tuple[Size, ...] | None = layouts.contiguous_strides(new.filled_as)
+    if not layouts.coincide(result, dense.tensor()):
+        strides = layouts.reshaped_strides(assume, result, new.filled_as)
+    if strides is None:
         return result, None
-    view = View(result, new.filled_as, layouts.contiguous_strides(new.filled_as))
-    return view.tensor(), new.formula
+    return View(result, new.filled_as, strides).tensor(), new.formula
 
 
 def _node(

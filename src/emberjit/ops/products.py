@@ -1,14 +1,17 @@
-"""Matrix products, attention, convolution and pooling. Only products are lowered."""
+"""Matrix products, attention, convolution and pooling. The last two stay torch's calls."""
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 
 import torch
 
+from emberjit.ir.assumptions import Condition
 from emberjit.ir.nodes import Operand
-from emberjit.ir.sizes import Size
+from emberjit.ir.sizes import Size, hint
 from emberjit.ir.tensors import Tensor
+from emberjit.ops.attention import Attention
 from emberjit.ops.contractions import contract, multiply
 from emberjit.ops.declarations import New, Use, operation, require
 from emberjit.ops.layouts import numel
@@ -124,17 +127,29 @@ def attention(
     use.same(query.sizes[-1], key.sizes[-1])
     length = use.same(key.sizes[-2], value.sizes[-2])
     # This picks the kernel, and the kernels lay out their results differently.
-    use.assume.equal(query.sizes[-1], value.sizes[-1])
+    is_fused = use.assume.equal(query.sizes[-1], value.sizes[-1])
+    is_allowed: Callable[[], bool] = torch.backends.cuda.flash_sdp_enabled  # on the CPU too
+    use.assume.conditions.append(Condition(is_allowed, (), is_allowed()))
     batches = [tensor.sizes[:-2] for tensor in (query, key, value)]
+    group = 1
     if enable_gqa:
         require(all(batches))
         heads = [use.constant(batch[-1]) for batch in batches]
         batches = [(*batch[:-1], heads[0]) for batch in batches]
+        group = heads[0] // max(1, heads[1])
+        is_fused &= heads[1] == heads[2]
     batch = use.broadcast(*batches)
     if attn_mask is not None:
         use.expands(attn_mask.sizes, (*batch, query.sizes[-2], length))
     use.fallible = not query.plain  # elsewhere, the choice of a kernel depends on much more
-    return New((*batch, query.sizes[-2], value.sizes[-1]))
+    sizes = (*batch, query.sizes[-2], value.sizes[-1])
+    # The kernels differ over NaN, so only what the fused one takes is lowered.
+    is_fused &= all(len(x.sizes) == 4 and x.strides[-1] == 1 for x in (query, key, value))
+    is_fused &= len({tuple(map(hint, own)) for own in batches}) == 1
+    if not (is_fused and is_allowed() and group):
+        return New(sizes)
+    short = Attention(query, key, value, attn_mask, is_causal, scale, group)
+    return New(sizes, lambda: short.formula(use), short.grouped(sizes) if group > 1 else None)
 
 
 def _windows(
