@@ -228,6 +228,9 @@ class Entries:
         reals = listing(source.real)
         if source.fixed and self.base is frozenset:
             keys = list(map(Value, reals))
+        elif not reals and source.cls is self.base:
+            tracer.trace.guard(operator.not_, source.operand)
+            keys = []
         else:
             listed = tracer.load(reals, listing, source.operand)
             if all(type(real) is str for real in reals):

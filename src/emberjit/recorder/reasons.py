@@ -13,6 +13,8 @@ class Limits:
     # Past either of these a segment is cut at the next back edge of a loop.
     calls_per_segment: int = 3000
     instructions_per_segment: int = 1_500_000
+    # The trips of a loop over many tensors differ, so they could not share a segment.
+    further_calls_per_input: int = 8
     instructions_without_tensors: int = 300_000
     # Deeper calls run natively.
     inlined_frames: int = 200
@@ -52,6 +54,7 @@ class Cut(enum.Enum):
     LENGTH = "the segment has grown long"
     CHECK = "a step that can fail follows a write that cannot be undone"
     FINALIZER = "the program lets go of an object that has a finalizer"
+    GRADIENTS = "what follows is the same whether or not there were gradients to clear"
     OVERLAP = "a tensor shares memory with one that was just written"
 
 

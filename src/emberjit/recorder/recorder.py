@@ -105,9 +105,10 @@ class Recorder(Tracer):
             self.cut = Cut.LENGTH
             self.gives_up = Fallback.NO_TENSORS
             return
+        inputs = 0 if self.tensors is None else len(self.tensors.inputs)
+        calls = len(self.trace.graph) - LIMITS.further_calls_per_input * inputs
         is_long = (
-            len(self.trace.graph) > LIMITS.calls_per_segment
-            or self.instructions > LIMITS.instructions_per_segment
+            calls > LIMITS.calls_per_segment or self.instructions > LIMITS.instructions_per_segment
         )
         if is_long or self.lessons.loop_heads:
             position = tuple((each.program, each.position) for each in self.frames)

@@ -153,6 +153,14 @@ _history("is_leaf", TRUE)
 _history("grad_fn", NONE)
 
 
+@overridable(_MEMBERS["requires_grad_"])
+def leave_untracked(tracer: Tracer, tensor: Value, wanted: Value) -> Value:
+    """`zero_grad` says so of every gradient that it keeps, which changes nothing."""
+    if node_of(tracer, tensor).requires_grad or not tracer.is_object(wanted, False):
+        raise Unmodelled
+    return tensor
+
+
 def _load(tracer: Tracer, tensor: Value, name: str) -> Value:
     state, query = state_of(tracer), _MEMBERS[name].__get__
     if state.shielded:
@@ -181,6 +189,7 @@ def gradient(tracer: Tracer, tensor: Value) -> Value:
     if "grad" not in fields:
         fields["grad"] = _load(tracer, tensor, "grad")
     found: Value = fields["grad"]
+    state_of(tracer).lacks_gradient |= found.real is None
     return found
 
 
@@ -190,6 +199,7 @@ def set_gradient(tracer: Tracer, tensor: Value, value: Value) -> Value:
         raise Unmodelled
     shadow = _leaf_shadow(tracer, tensor)
     shadow.fields["grad"] = value
+    state_of(tracer).lacks_gradient = True
     assign = _assign_gradient if state_of(tracer).shielded else _MEMBERS["grad"].__set__
     tracer.effect(shadow, assign, value)
     return NONE

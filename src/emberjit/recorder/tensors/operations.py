@@ -22,7 +22,7 @@ from emberjit.ir.torch_private import (
 )
 from emberjit.ops.natives import Reading, native_of, reading
 from emberjit.recorder.plain_data import TUPLES, as_builtin, bounds_of
-from emberjit.recorder.reasons import LIMITS, Unmodelled
+from emberjit.recorder.reasons import LIMITS, Cut, CutBefore, Unmodelled
 from emberjit.recorder.sequences import all_items, new_list, new_tuple
 from emberjit.recorder.table import FAMILIES, models
 from emberjit.recorder.tensors import transactions
@@ -151,13 +151,16 @@ def _operate(
     keywords: Mapping[str, Value],
     given: Arguments,
 ) -> Value:
+    if state.lacks_gradient and state.modes.grad and not tracer.trace.graph:
+        # `zero_grad` goes another way in the first step, which must not cost a second forward pass.
+        raise CutBefore(Cut.GRADIENTS)
     behaviour = ops.behaviour(function, given.reals, given.keyword_reals)
     if behaviour is None:
         raise Unmodelled
     writes = tuple(map(given.node_for, behaviour.writes))
     roots = [node.memory.root for node in writes if node.memory.root.origin is not None]
     # A write that autograd records changes the input's history, which cannot be put back.
-    tracked = state.modes.grad and any(node.requires_grad for node in (*given.tensors, *roots))
+    tracked = state.modes.grad and any(node.requires_grad for node in given.tensors)
     if roots and (tracked or not state.can_write(roots)):
         raise Unmodelled
     try:

@@ -103,6 +103,7 @@ class TensorState:
         self.autocast_nesting = 0
         self.inputs: list[Input] = []
         self.written: dict[Tensor, None] = {}
+        self._ranges = transactions.Ranges()
         self.generators: list[Operand] = []
         self._symbols: dict[Hashable, Expression] = {}
         tracer.trace.guard(torch_private.GlobalStateGuard().check)
@@ -110,6 +111,8 @@ class TensorState:
         # Whether a mode or a subclass could see what guards and the graph do with tensors.
         self.shielded = self.watchers.on_entry
         self.scalars = Scalars()
+        # Whether the program has found a gradient missing, or has cleared one.
+        self.lacks_gradient = False
 
     def admit(self, tracer: Tracer, cls: type) -> None:
         """Let a class's instances into the graph, if torch's kernels treat them as plain ones."""
@@ -156,10 +159,10 @@ class TensorState:
 
     def add_input(self, node: Tensor, real: Any) -> None:
         """Of a tensor or an array."""
-        bound = Input(node, real)
-        if self.written and not self._are_disjoint([*self.inputs, bound], self.written):
+        self._ranges.add(node, real)
+        if self.written and any(other in self.written for other in self._ranges.overlapping(node)):
             raise CutBefore(Cut.OVERLAP)
-        self.inputs.append(bound)
+        self.inputs.append(Input(node, real))
 
     def input_size(
         self, tracer: Tracer, origin: Node, key: Hashable, axis: int, size: int, array: bool = False
@@ -202,14 +205,8 @@ class TensorState:
             tracer.trace.guard(operator.eq, listed, tuple(strides))
         return tuple(strides)
 
-    def _are_disjoint(self, inputs: list[Input], written: Any) -> bool:
-        ordered = sorted(inputs, key=lambda one: one.node not in written)
-        spans = [hint(transactions.span_of(node)) for node, _ in ordered]
-        return transactions.are_disjoint(len(written), [real for _, real in ordered], spans)
-
     def can_write(self, roots: list[Tensor]) -> bool:
-        new = [root for root in roots if root not in self.written]
-        return not new or self._are_disjoint(self.inputs, {*self.written, *new})
+        return not any(self._ranges.overlapping(root) for root in roots if root not in self.written)
 
     def can_undo(self, roots: list[Tensor]) -> bool:
         return all(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import array
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ from emberjit.ir import torch_private
 from emberjit.ir.arrays import address_of
 from emberjit.ir.sizes import Size, hint
 from emberjit.ir.tensors import Tensor
+
+_data_ptr: Callable[[Any], int] = torch_private.TENSOR_METHODS.data_ptr
 
 
 def span_of(tensor: Tensor) -> Size:
@@ -23,10 +27,44 @@ def span_of(tensor: Tensor) -> Size:
     return (last + 1) * tensor.dtype.itemsize
 
 
+class Ranges:
+    """Where a recording's inputs lie. Most segments write none, and never look."""
+
+    def __init__(self) -> None:
+        self._unplaced: list[tuple[Tensor, Any]] = []
+        self._numbers: dict[Tensor, int] = {}
+        self._nodes: list[Tensor] = []
+        self._starts, self._ends = array.array("q"), array.array("q")
+
+    def add(self, node: Tensor, real: Any) -> None:
+        self._unplaced.append((node, real))
+
+    def overlapping(self, node: Tensor) -> list[Tensor]:
+        """The other inputs that share bytes with this one."""
+        for other, real in self._unplaced:
+            span = hint(span_of(other))
+            start = _start(real) if span else 0
+            self._numbers[other] = len(self._nodes)
+            self._nodes.append(other)
+            self._starts.append(start)
+            self._ends.append(start + span)
+        self._unplaced.clear()
+        starts, ends, own = np.array(self._starts), np.array(self._ends), self._numbers[node]
+        found = np.flatnonzero((starts < ends[own]) & (ends > starts[own]))
+        return [self._nodes[number] for number in found if number != own]
+
+
 def are_disjoint(written: int, tensors: Sequence[Any], spans: Sequence[int]) -> bool:
     """Whether each of the first `written` tensors overlaps none of the others."""
+    try:
+        starts = list(map(_data_ptr, tensors))
+    except TypeError:
+        starts = list(map(_start, tensors))
+    # Mostly no two overlap at all, and then each range ends before the next begins.
+    ends = sorted(map(operator.add, starts, spans))
+    if all(map(operator.le, ends, sorted(starts)[1:])):
+        return True
     any_end = written_end = 0
-    starts = [_start(t) if type(t) is np.ndarray else t.data_ptr() for t in tensors]
     for start, span, index in sorted(zip(starts, spans, range(len(starts)))):
         if not span:
             continue
@@ -40,10 +78,12 @@ def are_disjoint(written: int, tensors: Sequence[Any], spans: Sequence[int]) -> 
     return True
 
 
-def _start(array: Any) -> int:
-    """An array's lowest address, which with a negative stride is not its first element's."""
-    back: int = sum([(n - 1) * step for n, step in zip(array.shape, array.strides) if step < 0])
-    return address_of(array) + back
+def _start(real: Any) -> int:
+    """The lowest address, which with an array's negative stride is not its first element's."""
+    if type(real) is not np.ndarray:
+        return _data_ptr(real)
+    back: int = sum([(n - 1) * step for n, step in zip(real.shape, real.strides) if step < 0])
+    return address_of(real) + back
 
 
 def undoing(root: Tensor) -> tuple[Any, Any]:
