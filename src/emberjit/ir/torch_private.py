@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -159,3 +159,51 @@ def foreach_returns_list() -> bool:
     """Whether an in-place one returns its first argument, or None."""
     with DisableOverrides():
         return foreach_operation("zero_")([torch.empty(1, device="cpu")]) is not None
+
+
+# What a compiled autograd node needs of tensors and of the engine.
+negative_log_likelihood: Any = torch._C._nn.nll_loss_nd
+is_view: Callable[[torch.Tensor], bool] = TENSOR_METHODS._is_view
+keeps_graph: Callable[[], bool] = vars(torch._C._autograd)["_get_current_graph_task_keep_graph"]
+_runs_every_node: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+
+
+def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
+def has_hooked_leaf(tensors: Sequence[Any]) -> bool:
+    for tensor in tensors:
+        if tensor._post_accumulate_grad_hooks or (tensor._backward_hooks and tensor.is_leaf):
+            return True
+    return False
+
+
+def anchor(tensor: torch.Tensor) -> torch.Tensor:
+    """Something that keeps a tensor's present place in the graph, but not its memory."""
+    if tensor.is_leaf:
+        return tensor
+    alias: torch.Tensor = torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+    alias.data = empty_strided_cpu((0,), (1,), tensor.dtype)
+    return alias
+
+
+def wanted_edges(node: Any) -> tuple[bool, ...] | None:
+    """Which of its inputs the running backward needs the gradient of; None for all."""
+    return None if _runs_every_node() else tuple(_will_run(one) for one, _ in node.next_functions)
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return node is not None and bool(vars(torch._C)["_will_engine_execute_node"](node))
+    except RuntimeError:  # a leaf that `autograd.grad` was asked for
+        return True
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether it is dense and on the CPU, with nothing lazy or batched about it."""
+    return bool(torch._C._dispatch_keys(tensor) == _ORDINARY_KEYS)
+
+
+with torch.inference_mode(False):
+    _ORDINARY_KEYS = torch._C._dispatch_keys(empty_strided_cpu((0,), (1,), torch.float32))

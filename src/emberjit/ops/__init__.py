@@ -11,6 +11,7 @@ from emberjit.ops import (  # noqa: F401  (importing a family declares its opera
     factories,
     indexing,
     logic,
+    losses,
     movement,
     norms,
     products,

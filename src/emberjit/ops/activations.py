@@ -15,8 +15,8 @@ from emberjit.ops.natives import DROPOUTS
 from emberjit.ops.pointwise import TO_FLOAT, pointwise
 from emberjit.ops.values import Scalar, Value, erf, exp, expm1, log1p, minimum, tanh, where
 
-_SELU_ALPHA = 1.6732632423543772848170429916717
-_SELU_SCALE = 1.0507009873554804934193349852946
+SELU_ALPHA = 1.6732632423543772848170429916717
+SELU_SCALE = 1.0507009873554804934193349852946
 
 
 @pointwise("sigmoid", "special_expit", promotes=TO_FLOAT)
@@ -89,7 +89,7 @@ def elu(x: Value, alpha: Scalar = 1) -> Value:
 
 @pointwise("selu")
 def selu(x: Value) -> Value:
-    return where(x < 0, expm1(x) * (_SELU_ALPHA * _SELU_SCALE), x * _SELU_SCALE)
+    return where(x < 0, expm1(x) * (SELU_ALPHA * SELU_SCALE), x * SELU_SCALE)
 
 
 @pointwise("celu")

@@ -134,18 +134,18 @@ def _check_branches(use: Use, dtype: torch.dtype, **given: Operand) -> None:
 
 
 @pointwise(check=_check_branches)
-def _where_function(condition: Mask, x: Value, other: Value) -> Value:
+def where_function(condition: Mask, x: Value, other: Value) -> Value:
     return where(condition, x, other)
 
 
 @pointwise(check=_check_branches)
-def _where_method(x: Value, condition: Mask, other: Value) -> Value:
+def where_method(x: Value, condition: Mask, other: Value) -> Value:
     return where(condition, x, other)
 
 
 @operation("where", elementwise=True)
 def choose(use: Use, /, *args: Operand, **keywords: Operand) -> New:
-    return (_where_method if use.is_method else _where_function).single(use, *args, **keywords)
+    return (where_method if use.is_method else where_function).single(use, *args, **keywords)
 
 
 def _check_filling(use: Use, dtype: torch.dtype, value: Operand, **_: Operand) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
 import threading
@@ -113,6 +114,7 @@ class Recordings:
         return replay.check(state)
 
     def body_of(self, replay: Replay) -> Any:
+        guarded = functools.partial(self._guarded, replay.location)
         with self._compiling():
             try:
                 if replay.run is None:
@@ -120,11 +122,19 @@ class Recordings:
                         from emberjit.runtime import exactness  # it imports the compiler
 
                         exactness.withhold_inexact(replay.segment.exact, self._new_trial)
-                    replay.render_body(self.planner)
+                    replay.render_body(self.planner, guarded)
             except Exception as fault:
                 self.fall_back(Fallback.FAULT, replay.location, fault)
-                replay.render_body(None)
+                replay.render_body(None, guarded)
         return replay.run
+
+    @contextlib.contextmanager
+    def _guarded(self, location: Location | None) -> Iterator[None]:
+        with self._compiling():
+            try:
+                yield
+            except Exception as fault:
+                self.fall_back(Fallback.FAULT, location, fault)
 
     def _new_trial(self) -> Recordings:
         trial = type(self)("a trial of a kernel's bits", self.planner, strict=True)

@@ -14,6 +14,7 @@ from emberjit.runtime import rendering
 
 # From a graph and the nodes needed after it to the steps that run, and the kernels among them.
 Planner = Callable[[list[Step | Call], set[Node]], tuple[Sequence[Step | Call], Sequence[Any]]]
+Guarded = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class Site:
@@ -91,10 +92,24 @@ class Replay:
         self.inputs = list(inputs)
         self.check = rendering.render_guards(segment.guards, self.inputs)
 
-    def render_body(self, planner: Planner | None) -> None:
-        steps: Sequence[Step | Call] = self.segment.graph
-        if planner is not None and any(isinstance(step, Call) for step in steps):
-            outputs = rendering.outputs_of(self.segment)
-            with (self.segment.shield or contextlib.nullcontext)():
-                steps, self.kernels = planner(self.segment.graph, outputs)
-        self.run = rendering.render_body(self.segment, steps, self.inputs)
+    def render_body(self, planner: Planner | None, guarded: Guarded) -> None:
+        """A backward is compiled when it first runs, under `guarded`."""
+        segment = self.segment
+        kernels: list[Any] = []
+        steps: Sequence[Step | Call] = segment.graph
+        calls = [step for step in steps if isinstance(step, Call)]
+        if planner is not None and calls:
+
+            def plan(graph: list[Step | Call], outputs: set[Node]) -> Sequence[Step | Call]:
+                planned, found = planner(graph, outputs)
+                kernels.extend(found)
+                return planned
+
+            with (segment.shield or contextlib.nullcontext)():
+                if any(call.tracked for call in calls):
+                    from emberjit.runtime import autograd  # it imports the compiler
+
+                    segment = autograd.with_nodes(segment, autograd.Workshop(plan, guarded))
+                steps = plan(segment.graph, rendering.outputs_of(segment))
+        self.kernels = kernels
+        self.run = rendering.render_body(segment, steps, self.inputs)

@@ -1,0 +1,125 @@
+"""Which calls that autograd records become one node.
+
+A region has a single output, which depends on all of its inputs, and nothing else sees what it
+makes on the way. So whatever a program can do with the output, it reaches the same inputs as it
+does in eager: a gradient that would stay None stays None, and hooks see whole gradients.
+
+Regions grow backwards from their outputs, and run in the place of their last call.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from emberjit.compiler.bounds import count
+from emberjit.compiler.selection import tensors_of
+from emberjit.ir.nodes import Node, Step
+from emberjit.ir.tensors import Call, Memory, Tensor
+from emberjit.ops.gradients import Stage, expanded, stage_of
+from emberjit.recorder.reasons import LIMITS
+
+
+@dataclass(eq=False)
+class Region:
+    output: Tensor
+    position: int
+    stages: list[Stage] = field(default_factory=list)
+    parameters: set[Tensor] = field(default_factory=set)
+    parameter_bytes: int = 0
+
+    def prepend(self, stage: Stage) -> None:
+        self.stages.insert(0, stage)
+        for parameter in _parameters(stage) - self.parameters:
+            self.parameters.add(parameter)
+            self.parameter_bytes += count(parameter.sizes) * parameter.dtype.itemsize
+
+    @property
+    def pays(self) -> bool:
+        working = [stage for stage in self.stages if not stage.is_view]
+        if len(working) >= LIMITS.node_operations:
+            return True
+        # A lone pointwise call has nothing to fuse with, in either direction.
+        gains = len(working) > 1 or not working[0].is_elementwise
+        largest = max(count(t.sizes) for stage in working for t in (*stage.tensors, self.output))
+        return gains and largest >= LIMITS.node_elements
+
+
+def _parameters(stage: Stage) -> set[Tensor]:
+    return {t.memory.root for t in stage.targets if t.memory.root.origin is not None}
+
+
+def partition(graph: list[Step | Call], outputs: set[Node]) -> list[Step | Call | Region]:
+    """The graph with each region in the place of its calls."""
+    steps: list[Step | Call] = []
+    for step in graph:
+        if not isinstance(step, Call):
+            steps.append(step)
+        elif not _returns_its_argument(step):
+            steps += expanded(step)
+    homes = _Partition(outputs).homes(steps)
+    paying = {region for region in set(homes.values()) if region.pays}
+    result: list[Step | Call | Region] = []
+    for position, step in enumerate(steps):
+        region = homes.get(position)
+        if region not in paying:
+            result.append(step)
+        elif region.position == position:
+            result.append(region)
+    return result if paying else list(graph)
+
+
+def _returns_its_argument(call: Call) -> bool:
+    """A needless `to` or `contiguous`, say."""
+    if call.writes or call.fallible or call.random or not call.results:
+        return False
+    return set(call.results) <= set(tensors_of(call))
+
+
+class _Partition:
+    """One pass from the last step to the first. A user that is in no region counts as None."""
+
+    def __init__(self, outputs: set[Node]) -> None:
+        self.users: dict[Node, set[Region | None]] = {node: {None} for node in outputs}
+        self.next_write: dict[Memory, int] = {}
+        # The next step that cannot be undone, which no call that can fail may be put off beyond.
+        self.next_commitment = math.inf
+
+    def homes(self, steps: list[Step | Call]) -> dict[int, Region]:
+        homes: dict[int, Region] = {}
+        for position, step in reversed(list(enumerate(steps))):
+            stage = stage_of(step) if isinstance(step, Call) else None
+            region = self._home(stage, position) if stage else None
+            targets: list[Tensor] = []
+            if stage and region:
+                region.prepend(stage)
+                homes[position] = region
+                targets = stage.targets
+            for tensor in tensors_of(step):
+                self.users.setdefault(tensor, set()).add(region if tensor in targets else None)
+            if isinstance(step, Call):
+                self.next_write.update((tensor.memory, position) for tensor in step.writes)
+                if step.writes or step.random:
+                    self.next_commitment = position
+        return homes
+
+    def _home(self, stage: Stage, position: int) -> Region | None:
+        used = [result for result in stage.results if result in self.users]
+        users = {user for result in used for user in self.users[result]}
+        if len(users) == 1 and (region := users.pop()) and self._may_join(stage, region):
+            return region
+        # Autograd treats views specially, so one that escapes is made outside any node.
+        if used == stage.results[:1] and used[0].requires_grad and not stage.is_view:
+            return Region(used[0], position)
+        return None
+
+    def _may_join(self, stage: Stage, region: Region) -> bool:
+        call = stage.call
+        if call.modes != region.stages[-1].call.modes:
+            return False
+        if call.fallible and self.next_commitment < region.position:
+            return False
+        if any(self.next_write.get(t.memory, math.inf) < region.position for t in stage.tensors):
+            return False
+        is_full = region.parameter_bytes >= LIMITS.node_parameter_bytes
+        return not is_full or stage.is_view or _parameters(stage) <= region.parameters

@@ -1,0 +1,6 @@
+"""Compiled autograd nodes. torch's own engine runs them, so hooks and accumulation are its own."""
+
+from emberjit.runtime.autograd.nodes import with_nodes
+from emberjit.runtime.autograd.routes import Workshop
+
+__all__ = ["Workshop", "with_nodes"]
