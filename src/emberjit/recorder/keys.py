@@ -27,6 +27,8 @@ HASHED_BY_IDENTITY: set[object] = set()
 # Those under which an object stands for another, with the function that gives the other, which is
 # hashed by identity.
 HASHED_AS_ANOTHER: dict[object, Callable[[Any], Any]] = {}
+# Native classes of immutable objects, of which a program has few. NumPy adds its dtypes.
+CONSTANT_KEYS: set[type] = {type(len)}
 _HASHED_AS_ATOMS = [(base.__hash__, base.__eq__) for base in (str, int)]
 
 
@@ -76,7 +78,7 @@ def key_of(tracer: Tracer, value: Value) -> Hashable:
             tracer.type_of(value)
             tracer.trace.guard(operator.eq, value.node, value.real)
         return value.real  # type: ignore[no-any-return]
-    if not value.unbuilt and cls is type(len):
+    if not value.unbuilt and cls in CONSTANT_KEYS:
         return tracer.fix(value)  # type: ignore[no-any-return]
     raise Unmodelled
 

@@ -17,6 +17,8 @@ from emberjit.ir.tensors import Call, Tensor
 # The random streams, the order of autograd's nodes and of the versions that they save, and
 # whatever a step that is neither pure nor a check may change.
 _RANDOM, _AUTOGRAD, _TORCH = object(), object(), object()
+# The functions of host steps that change a random stream.
+SEEDING: set[object] = set()
 
 
 class _Footprint(NamedTuple):
@@ -43,6 +45,8 @@ def _footprint(step: Step | Call) -> _Footprint:
         reads.add(tensor.memory)
         reads.update(nodes_in((tensor.sizes, tensor.strides, tensor.offset)))
     if isinstance(step, Step):
+        if step.function in SEEDING:
+            return _Footprint(reads, {step, _RANDOM})
         return _Footprint(reads, {step, _TORCH} if step.required and not step.late else {step})
     made = [node for node in step.results if node is not None and node not in reads]
     writes: set[Hashable] = {*made, *(tensor.memory for tensor in step.writes)}

@@ -12,6 +12,7 @@ from emberjit.ir.arrays import NUMPY_DTYPES, TORCH_DTYPES
 from emberjit.ir.nodes import Step
 from emberjit.recorder.arrays.inputs import array_node
 from emberjit.recorder.arrays.library import DISPATCHED
+from emberjit.recorder.keys import CONSTANT_KEYS
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.sequences import new_tuple
 from emberjit.recorder.table import models
@@ -113,6 +114,20 @@ def _declare_flag(query: Any) -> None:
 _declare_flag(_FLAGS.__getitem__)
 for _name in ("c_contiguous", "f_contiguous", "contiguous", "owndata", "aligned"):
     _declare_flag(vars(_FLAGS)[_name].__get__)
+
+
+def _declare_of_dtypes(query: Any) -> None:
+    @models(query)
+    def answer(tracer: Tracer, dtype: Value) -> Value:
+        if dtype.cls not in _DTYPE_CLASSES:
+            raise Unmodelled
+        return Value(query(tracer.fix(dtype)))
+
+
+_DTYPE_CLASSES = frozenset(map(type, NUMPY_DTYPES.values()))
+CONSTANT_KEYS.update(_DTYPE_CLASSES)
+for _name in ("name", "str"):
+    _declare_of_dtypes(vars(np.dtype)[_name].__get__)
 
 
 def _declare_of_scalars(query: Any) -> None:

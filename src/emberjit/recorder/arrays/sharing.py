@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from emberjit.recorder.tensors.operations import UNBOXED
 from emberjit.recorder.tensors.overrides import overridable
 from emberjit.recorder.tensors.state import PLAIN_TYPES, node_of, result_value, state_of
 from emberjit.recorder.tracer import Tracer
-from emberjit.recorder.values import Value
+from emberjit.recorder.values import NONE, Value
 
 # torch takes a NumPy bool for a float, and a uint64 may fit none of its integers.
 _NUMBERS = TORCH_DTYPES.keys() - {np.bool, np.uint64}
@@ -75,6 +76,37 @@ def to_tensor(tracer: Tracer, array: Value) -> Value:
         raise CutBefore(Cut.CHECK)
     tensor = torch.from_numpy(real)
     return result_value(tensor, _alias(tracer, torch.from_numpy, node, fallible=fallible))
+
+
+def _converter(function: Any, *, copies: bool) -> None:
+    @models(function)
+    def convert(
+        tracer: Tracer, data: Value, *, dtype: Value = NONE, device: Value = NONE
+    ) -> Value | None:
+        """Of an array, torch takes a view and converts that."""
+        if data.cls is not np.ndarray:
+            return None
+        if tracer.type_of(dtype) not in (torch.dtype, NoneType) or not _is_cpu(tracer, device):
+            raise Unmodelled
+        view = to_tensor(tracer, data)
+        wanted = Value(view.real.dtype) if dtype.real is None else dtype
+        return tracer.call(Value(TENSOR_METHODS.to), [view, wanted], {"copy": Value(copies)})
+
+
+def _is_cpu(tracer: Tracer, device: Value) -> bool:
+    if not _is_unwatched(tracer) or state_of(tracer).watchers.has_mode:
+        return False
+    if tracer.is_object(device, None):
+        return bool(tracer.fix(tracer.load(_default_is_cpu(), _default_is_cpu)))
+    return device.cls in (str, torch.device) and str(tracer.fix(device)) == "cpu"
+
+
+def _default_is_cpu() -> bool:
+    return torch.empty(0).is_cpu
+
+
+_converter(torch.as_tensor, copies=False)
+_converter(torch.tensor, copies=True)
 
 
 def beside_a_scalar(

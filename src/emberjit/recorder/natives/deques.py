@@ -14,7 +14,7 @@ from typing import Any
 
 from emberjit.interpreter.machine import Raised
 from emberjit.ir.nodes import Operand, hint_of
-from emberjit.recorder.natives.containers import fixed_index
+from emberjit.recorder.natives.containers import fixed_index, is_plain_sequence
 from emberjit.recorder.plain_data import compute
 from emberjit.recorder.reasons import LIMITS, Unmodelled
 from emberjit.recorder.sequences import all_items, new_tuple
@@ -59,7 +59,7 @@ def _queue(tracer: Tracer, source: Value, *, to_change: bool = False) -> deque[V
 
 
 def _listed(tracer: Tracer, source: Value) -> list[Value]:
-    if source.cls is not list and source.cls is not tuple:
+    if not is_plain_sequence(tracer, source):
         raise Unmodelled
     return all_items(tracer, source)
 

@@ -177,7 +177,12 @@ def _on_sequences(tracer: Tracer, function: Any, left: Value, right: Value) -> V
     elif function in COMPARISONS:
         sides = [new_tuple(all_items(tracer, side)) for side in (left, right)]
         if all(item.cls in ATOMS for side in sides for item in all_items(tracer, side)):
-            return compute(tracer, function, sides, total=function in (operator.eq, operator.ne))
+            is_equality = function in (operator.eq, operator.ne)
+            if is_equality and len({len(all_items(tracer, side)) for side in sides}) > 1:
+                for item in (*all_items(tracer, left), *all_items(tracer, right)):
+                    tracer.type_of(item)  # another kind of item could have an `__eq__`
+                return boolean(function is operator.ne)
+            return compute(tracer, function, sides, total=is_equality)
         return tracer.apply(containers.compare_sequences, [Value(function), left, right])
     else:
         return None
