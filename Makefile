@@ -13,12 +13,13 @@ ARGS ?=
 # timm needs torchvision, and torchrec fbgemm: both are built for one version of torch.
 LIBRARIES_VENV ?= .venv-libraries
 LIBRARIES_TORCH ?= torch==2.14.1 torchvision==0.29.1 fbgemm-gpu-cpu==1.9.0
+TENSORFLOW_VENV ?= .venv-tensorflow
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: test-python-programs test-architectures test-libraries
-.PHONY: test-opinfo test-modules test-tensor-programs
+.PHONY: test-opinfo test-modules test-tensor-programs test-tensorflow
 .PHONY: test test-cpython test-pythons test-all demo lint conformance bench setup
 
 # Each worker keeps all of torch's threads, which must not spin while another worker needs the core.
@@ -57,6 +58,10 @@ test-modules: setup
 # Random tensor programs with views and writes; ARGS="--count 500" runs fewer.
 test-tensor-programs: setup
 	PYTHONPATH=tests $(BIN)/python -m suites.tensor_programs $(ARGS)
+
+# TensorMap beside TensorFlow's map_ops; ARGS="--count 100" runs fewer scripts.
+test-tensorflow: $(TENSORFLOW_VENV)/tensorflow.stamp
+	$(TENSORFLOW_VENV)/bin/python tests/suites/tensorflow_maps.py $(ARGS)
 
 # Every test on the oldest and the newest torch too, each in an environment of several gigabytes.
 test-all: test
@@ -102,4 +107,10 @@ $(LIBRARIES_VENV)/libraries.stamp: pyproject.toml
 	$(BIN)/pip install --quiet $(LIBRARIES_TORCH)
 	$(BIN)/pip install --quiet --editable '.[libraries]'
 	$(BIN)/pip install --quiet --no-deps 'torchrec==1.9.*'
+	touch $@
+
+$(TENSORFLOW_VENV)/tensorflow.stamp: pyproject.toml
+	test -x $(TENSORFLOW_VENV)/bin/python || $(PYTHON) -m venv $(TENSORFLOW_VENV)
+	$(TENSORFLOW_VENV)/bin/pip install --quiet $(TORCH)
+	$(TENSORFLOW_VENV)/bin/pip install --quiet --editable '.[tensorflow]'
 	touch $@

@@ -26,4 +26,6 @@ def read(value: torch.Tensor, tie: torch.Tensor | None) -> torch.Tensor:
     is_differentiable = value.is_floating_point() or value.is_complex()
     if tie is None or not (is_differentiable and torch.is_grad_enabled()):
         return value.clone()
+    if value.is_complex():
+        return torch.view_as_complex(read(torch.view_as_real(value.resolve_conj()), tie))
     return value.reshape(-1).slice_scatter(tie.to(value), 0, 0, 0).view(value.shape)
