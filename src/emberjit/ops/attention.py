@@ -14,7 +14,7 @@ from emberjit.ir.tensors import Tensor
 from emberjit.ops.contractions import multiply
 from emberjit.ops.declarations import Use, View, require
 from emberjit.ops.layouts import numel
-from emberjit.ops.values import Sizes, Value, exp, iota, number, read, where
+from emberjit.ops.values import Sizes, Value, exp, iota, maximum, number, read, where
 
 MOST_SCORES = 1 << 21
 # Up to here torch visits every key of a causal row too. Past it, a NaN in a later value differs.
@@ -56,8 +56,8 @@ class Attention(NamedTuple):
         scores = scores * number(use.scalar(scale, torch.float64), torch.float32)
         if self.is_causal:
             require(self.mask is None and not use.assume.less(MOST_CAUSAL_KEYS, keys))
-            is_seen = iota(scores.sizes, rank - 1) <= iota(scores.sizes, rank - 2)
-            scores = where(is_seen, scores, -math.inf)
+            row, column = (iota(scores.sizes, rank - k).to(torch.int32) for k in (2, 1))
+            scores = where(column <= row, scores, -math.inf)
         if self.mask is not None:
             mask = self._read(self.mask)
             if mask.dtype is torch.bool:
@@ -77,7 +77,5 @@ class Attention(NamedTuple):
 def _weights(scores: Value) -> Value:
     """A softmax, except that a query that sees no key gives none any weight."""
     last = (len(scores.sizes) - 1,)
-    highest = scores.reduce("maximum", last)
-    powers = exp(scores - where(highest.equals(-math.inf), 0, highest))
-    total = powers.reduce("add", last)
-    return powers * where(total.equals(0), 0, 1 / total)
+    powers = exp(scores - maximum(scores.reduce("maximum", last), torch.finfo(scores.dtype).min))
+    return powers * (1 / maximum(powers.reduce("add", last), 1))
