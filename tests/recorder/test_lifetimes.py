@@ -64,3 +64,20 @@ def test_no_call_keeps_its_arguments_or_results():
         del box
         assert [reference() for reference in references] == [None] * 3
     assert stats(apply).replayed == 2
+
+
+def test_calling_a_weak_reference_is_a_cut_only_if_its_object_may_have_died():
+    @jit(strict=True)
+    def look(holder, reference, drop):
+        holder.box.seen = True
+        if drop:
+            del holder.box
+        return reference() is None
+
+    for drop, cuts in (False, 0), (True, 1):
+        for _ in range(3):
+            holder = Box()
+            holder.box = Box()
+            reference = weakref.ref(holder.box)
+            assert look(holder, reference, drop) is drop
+        assert stats(look).cuts == cuts

@@ -9,7 +9,7 @@ import torch
 from emberjit import compiler, explain, jit, stats
 from emberjit.recorder import recorder, recording
 from emberjit.recorder.reasons import LIMITS
-from emberjit.runtime import rendering
+from emberjit.runtime import guards
 
 X = torch.linspace(-1, 1, 40)
 
@@ -109,7 +109,7 @@ def broken(*args, **keywords):
 
 FAULTS = [
     (compiler, "plan"),
-    (rendering, "render_guards"),
+    (guards, "assemble_guards"),
     (recording, "guard_distinctness"),
     (recorder.Recorder, "truth"),
 ]

@@ -90,7 +90,12 @@ class Replay:
                     sizes = nodes_in((node.sizes, node.strides, node.offset))
                     inputs.update((size, None) for size in sizes if not size.late)
         self.inputs = list(inputs)
-        self.check = rendering.render_guards(segment.guards, self.inputs)
+        if segment.modes is None:  # a program without tensors needs no LLVM
+            self.check = rendering.render_guards(segment.guards, self.inputs)
+        else:
+            from emberjit.runtime.guards import assemble_guards
+
+            self.check = assemble_guards(segment.guards, self.inputs)
 
     def render_body(self, planner: Planner | None, guarded: Guarded) -> None:
         """A backward is compiled when it first runs, under `guarded`."""
