@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 # The interpreter and the recorder are also tested on versions of Python that have no torch.
 if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from emberjit import maps as maps
+    from emberjit.layers import Layer, StatelessScope
     from emberjit.maps import TensorMap
     from emberjit.report import explain, stats
     from emberjit.runtime.api import disable, jit, reset
@@ -19,4 +20,4 @@ else:
         raise AttributeError(f"module 'emberjit' has no attribute {name!r}")
 
 
-__all__ = ["TensorMap", "disable", "explain", "jit", "reset", "stats"]
+__all__ = ["Layer", "StatelessScope", "TensorMap", "disable", "explain", "jit", "reset", "stats"]

@@ -63,6 +63,7 @@ STATE_READERS: tuple[Any, ...] = tuple(
         *("_get_tracing_state", "_is_tracing", "_get_cudnn_enabled", "_get_mkldnn_enabled"),
         *("_get_deterministic_algorithms", "_are_functorch_transforms_active"),
         *("_len_torch_dispatch_stack", "_get_privateuse1_backend_name", "_get_default_device"),
+        "_is_fwd_grad_enabled",
         "_accelerator_getAccelerator",
     )
 )
@@ -115,6 +116,15 @@ CONTEXT_CLASS = "_backward_cls"
 unwrap_if_dead: Any = torch._C._functorch.unwrap_if_dead
 
 pytree: Any = torch.utils._pytree
+
+# A block in which `torch.func`'s transforms see nothing.
+DisableTransforms: Any = torch._C._DisableFuncTorch
+
+
+def is_in_custom_forward() -> bool:
+    """A custom function's `forward` runs with forward-mode AD off, as inference mode does too."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
 
 # What `torch.ops` is made of: a name with all its overloads, and one of those.
 OperatorPacket: Any = torch._ops.OpOverloadPacket

@@ -1,0 +1,141 @@
+"""One call of a layer: its build, the `training` and `mask` that flow through it, and its losses.
+
+The recorder interprets all of this, so what it reads becomes guards, which every compiled call
+pays for. The usual path reads little, and writes only a context variable that it also resets.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from emberjit.layers import keras_layers
+from emberjit.layers.building import build_for
+from emberjit.layers.masks import attach_masks, find_masks
+from emberjit.layers.modes import switched
+from emberjit.layers.nests import leaves, mapped, replaced
+from emberjit.layers.scopes import Substitution, open_scope
+from emberjit.layers.signatures import Signature, signature_of
+from emberjit.layers.state import LayerState, entries, sort_modules, unbuilt
+from emberjit.layers.tracking import excuse_unbuilt
+
+# Inside a call: the explicit `training` and `mask`, or None for each.
+CALL: contextvars.ContextVar[tuple[Any, Any] | None] = contextvars.ContextVar("call", default=None)
+
+
+def call_layer(layer: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    call, signature = layer.call, type(layer)._layer_signature
+    if getattr(call, "__func__", None) is not signature.function:
+        signature = signature_of(call, is_bound=True)
+    outer = CALL.get(None)
+    if outer is None and not (len(args) == 1 and not keywords and isinstance(args[0], Tensor)):
+        args, keywords = _from_arrays(layer, args), _from_arrays(layer, keywords)
+    outer_training, flowing = outer or (None, None)
+    training = mask = None
+    if keywords or signature.takes_training or signature.takes_masks:
+        given = signature.named(args, keywords)
+        training, mask = given.get("training"), given.get("mask")
+        if "mask" in given:
+            flowing = mask
+        if not signature.takes_training:
+            keywords.pop("training", None)
+        if "mask" in keywords and "mask" not in signature.names and not signature.takes_any:
+            del keywords["mask"]
+    if training is None:
+        training = outer_training
+
+    is_first = not layer._layer_ready
+    if is_first and (unbuilt(layer) is not None or layer._layer_building):
+        build_for(layer, signature, signature.named(args, keywords))
+    if signature.takes_training:
+        mode = vars(layer)["training"] if training is None else training
+        args = _give(signature, args, keywords, "training", mode)
+    masks = layer.supports_masking
+    if masks or signature.takes_masks:
+        given = signature.named(args, keywords)
+        found, mask = find_masks(signature, {**given, "mask": mask}, flowing)
+        for name, value in found.items():
+            args = _give(signature, args, keywords, name, value)
+
+    scope = open_scope()
+    token = CALL.set((training, flowing))
+    try:
+        if outer is None or is_first or training is not outer_training:
+            outputs = _enter(layer, call, args, keywords, training, outer is None, scope)
+        else:
+            outputs = call(*args, **keywords)
+        if scope is not None:
+            outputs = replaced(scope.resolve, outputs)
+        if masks:
+            inputs = next(iter(given.values()), None)
+            outputs = attach_masks(layer, inputs, outputs, mask, is_flowing=flowing is not None)
+    finally:
+        CALL.reset(token)
+    if is_first and not layer._layer_building:
+        vars(layer).update(built=True, _layer_ready=True)
+        excuse_unbuilt(layer)
+    return outputs
+
+
+def _from_arrays(layer: LayerState, nest: Any) -> Any:
+    def convert(value: Any) -> Any:
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
+            return value
+        dtype = layer.dtype if value.dtype.kind == "f" and layer.dtype.is_floating_point else None
+        return torch.tensor(value, dtype=dtype, device=layer.device)
+
+    if any(isinstance(leaf, np.ndarray) for leaf in leaves(nest)):
+        return mapped(convert, nest)
+    return nest
+
+
+def _give(
+    signature: Signature, args: tuple[Any, ...], keywords: dict[str, Any], name: str, value: Any
+) -> tuple[Any, ...]:
+    if name in signature.positions[: len(args)]:
+        index = signature.positions.index(name)
+        return (*args[:index], value, *args[index + 1 :])
+    keywords[name] = value
+    return args
+
+
+def _enter(
+    layer: LayerState,
+    call: Any,
+    args: tuple[Any, ...],
+    keywords: dict[str, Any],
+    training: Any,
+    is_outermost: bool,
+    scope: Substitution | None,
+) -> Any:
+    """A call that has something to tell all that is below the layer."""
+    layers: list[LayerState] = []
+    plain: list[nn.Module] = []
+    keras: list[Any] = []
+    sort_modules(layer, layers, plain, keras)
+    if scope is not None and not scope.builds:
+        scope.seal()
+        for _, tensor, _ in entries(layer):
+            if tensor not in scope.variables and not nn.parameter.is_lazy(tensor):
+                scope.variables[tensor] = tensor
+    if is_outermost:
+        for one in layers:
+            if scope is not None:
+                scope.losses.pop(one._layer_key, None)
+            elif one._layer_losses:
+                vars(one)["_layer_losses"] = []
+        for one in keras:
+            keras_layers.clear_losses(one)
+    if not keras and (training is None or not plain):
+        return call(*args, **keywords)
+    mode = bool(layer.training)
+    with (
+        contextlib.nullcontext() if training is None else switched(plain, mode),
+        keras_layers.keras_call(mode) if keras else contextlib.nullcontext(),
+    ):
+        return call(*args, **keywords)
