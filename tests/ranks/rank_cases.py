@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from rank_pair import Run, assert_replicated
 from torch import nn
 from torch.distributed import _functional_collectives as functional
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -80,8 +81,9 @@ def train(run, model, place, hold_back=None):
 def data_parallel(run, place, option):
     model = Branching() if option == "find_unused_parameters" else Network(nn.BatchNorm1d(WIDTH))
     model = run.jit(model) if place == "inside" else model
-    flags = {} if option == "no_sync" else {option: True}
-    model = DistributedDataParallel(model, bucket_cap_mb=0.002, **flags)
+    # Buckets follow the order of the first synchronised backward, which after `no_sync` is fused.
+    flags = {} if option == "no_sync" else {option: True, "bucket_cap_mb": 0.002}
+    model = DistributedDataParallel(model, **flags)
     model = run.jit(model) if place == "around" else model
     yield from train(run, model, place, model.no_sync if option == "no_sync" else None)
 
@@ -281,3 +283,34 @@ def replicas(name, dtype):
             assert (emberjit.stats(jitted).replayed == before.replayed + 1) == (run.rank == 0)
     if run.rank == 0:
         assert emberjit.stats(jitted).kernels
+
+
+def _reader_of(parameter, node):
+    """The node that computes a parameter's gradient."""
+    for child, _ in node.next_functions:
+        if getattr(child, "variable", None) is parameter:
+            return node
+        if child is not None and (found := _reader_of(parameter, child)):
+            return found
+    return None
+
+
+def overlap():
+    """The last layers' bucket is on its way before the backward of the first layer starts."""
+    layers = [layer for _ in range(4) for layer in (nn.Linear(1024, 1024), nn.GELU())]
+    run, events = Run(), []
+    model = DistributedDataParallel(run.jit(nn.Sequential(*layers)), bucket_cap_mb=4)
+
+    def reduce(state, bucket):
+        events.append("bucket")
+        return allreduce_hook(state, bucket)
+
+    model.register_comm_hook(None, reduce)
+    for number in run.steps(3):
+        events.clear()
+        loss = model(run.data(number, 16, 1024)).sum()
+        first = _reader_of(layers[0].bias, loss.grad_fn)
+        first.register_prehook(lambda grads: events.append("first layer"))
+        loss.backward()
+    assert "Fused" in first.name()
+    assert events[0] == events[-1] == "bucket" and "first layer" in events

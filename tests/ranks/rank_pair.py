@@ -85,7 +85,7 @@ def compare(case, *arguments):
     assert expected and collectives
     for run in (Run(), Run(restless=True)):
         seen, made = _observe(case, arguments, run)
-        assert made == collectives
+        assert made == collectives, (made, collectives)
         assert_same(expected, seen)
 
 

@@ -18,6 +18,10 @@ def test_distributed_data_parallel(pair, place, option):
     pair.call(compare, rank_cases.data_parallel, place, option)
 
 
+def test_communication_overlaps_the_backward(pair):
+    pair.call(rank_cases.overlap)
+
+
 @pytest.mark.parametrize("place", ["before", "after", "blocks", "step"])
 def test_fully_shard(pair, place):
     pair.call(compare, rank_cases.fully_sharded, place)
