@@ -19,6 +19,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from suites import opinfo
+from suites.gradient_checks import TOLERANCES, assert_close, fused_nodes, weights_for
 from suites.tensor_comparison import Mismatch, Tally, chosen, duplicate, suite_options, tensors_in
 from torch.utils._pytree import tree_map_only
 
@@ -26,13 +27,11 @@ import emberjit
 from emberjit.compiler.autograd import regions
 from emberjit.ir.tensors import Call
 from emberjit.ops.gradients import declarations
-from emberjit.recorder.reasons import LIMITS
 
 EDGES = (0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 3.0, -3.0, 6.0, 20.0, -30.0, 200.0)
 NOT_FINITE = (math.inf, -math.inf, math.nan)
 # At NaN, eager's vector loop and its scalar tail disagree. Ours gives what the vector loop does.
 UNDECIDED_AT_NAN = ("elu", "selu", "celu", "hardswish", "hardtanh", "relu6")
-TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-9, torch.bfloat16: 4e-2}
 SHARING_A_FUNCTION = 4
 # Spellings and forms that the database has no sample of.
 EXTRA = {
@@ -60,32 +59,12 @@ def every_call_a_node():
         yield used
 
 
-@contextlib.contextmanager
-def small_nodes():
-    with mock.patch.object(LIMITS, "node_operations", 1):
-        yield
-
-
-def fused_nodes(*tensors):
-    seen, waiting = set(), [tensor.grad_fn for tensor in tensors]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return sum(node.name() == "FusedBackward" for node in seen)
-
-
 def _tracked(tree):
     return list({id(t): t for t in tensors_in(tree) if t.requires_grad}.values())
 
 
-def _weights(tensors):
-    return [torch.arange(t.numel()).remainder(5).sub(1.5).view(t.shape).to(t) for t in tensors]
-
-
 def _gradients(outputs, inputs, **options):
-    return torch.autograd.grad(outputs, inputs, _weights(outputs), allow_unused=True, **options)
+    return torch.autograd.grad(outputs, inputs, weights_for(outputs), allow_unused=True, **options)
 
 
 def first(function, args):
@@ -119,19 +98,6 @@ def _outcome(way, function, args):
         return [], str(error)[:60]
 
 
-def _assert_close(expected, actual):
-    for one, other in zip(expected, actual, strict=True):
-        if one is None or other is None or one.layout is not torch.strided:
-            assert (one is None) == (other is None), f"{one} and {other}"
-            continue
-        finite = one[one.isfinite()]
-        scale = max(finite.abs().max().item(), 1) if finite.numel() else 1
-        tolerance = TOLERANCES[one.dtype]
-        torch.testing.assert_close(
-            other, one, rtol=tolerance, atol=tolerance * scale, equal_nan=True
-        )
-
-
 def agrees(way, plain, jitted, args):
     """Whether a node of ours was among what agreed."""
     _, expected = _outcome(way, plain, args)
@@ -146,7 +112,7 @@ def agrees(way, plain, jitted, args):
             return expected == actual
         raise Mismatch(f"eager gives {expected!r:.80}, and we give {actual!r:.80}")
     try:
-        _assert_close(expected, actual)
+        assert_close(expected, actual)
     except AssertionError as error:
         raise Mismatch(" ".join(str(error).split())) from None
     return fused_nodes(*outputs) > 0

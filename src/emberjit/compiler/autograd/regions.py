@@ -19,6 +19,8 @@ from emberjit.ir.tensors import Call, Memory, Tensor
 from emberjit.ops.gradients import Stage, expanded, stage_of
 from emberjit.recorder.reasons import LIMITS
 
+_CRUMB = 64
+
 
 @dataclass(eq=False)
 class Region:
@@ -30,17 +32,21 @@ class Region:
 
     def prepend(self, stage: Stage) -> None:
         self.stages.insert(0, stage)
-        for parameter in _parameters(stage) - self.parameters:
-            self.parameters.add(parameter)
-            self.parameter_bytes += count(parameter.sizes) * parameter.dtype.itemsize
+        self.parameter_bytes += self.bytes_added_by(stage)
+        self.parameters |= _parameters(stage)
+
+    def bytes_added_by(self, stage: Stage) -> int:
+        return sum(count(t.sizes) * t.dtype.itemsize for t in _parameters(stage) - self.parameters)
 
     @property
     def pays(self) -> bool:
         working = [stage for stage in self.stages if not stage.is_view]
         if len(working) >= LIMITS.node_operations:
             return True
-        # A lone pointwise call has nothing to fuse with, in either direction.
-        gains = len(working) > 1 or not working[0].is_elementwise
+        # Alone, only a product or a call that visits its rows several times gains from kernels.
+        (lone, *others), kind = working, working[0].derivative
+        is_heavy = kind.is_product or (kind.widens and not lone.is_elementwise)
+        gains = bool(others) or (is_heavy and lone.lowering is not None)
         largest = max(count(t.sizes) for stage in working for t in (*stage.tensors, self.output))
         return gains and largest >= LIMITS.node_elements
 
@@ -121,5 +127,6 @@ class _Partition:
             return False
         if any(self.next_write.get(t.memory, math.inf) < region.position for t in stage.tensors):
             return False
-        is_full = region.parameter_bytes >= LIMITS.node_parameter_bytes
-        return not is_full or stage.is_view or _parameters(stage) <= region.parameters
+        # A full region still takes a bias or a norm's weights, which are not worth a split.
+        limit = LIMITS.node_parameter_bytes
+        return region.parameter_bytes < limit or region.bytes_added_by(stage) < limit // _CRUMB
