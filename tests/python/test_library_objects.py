@@ -8,7 +8,7 @@ import types
 import typing
 from collections.abc import Callable
 
-from programs import Programs, attempt
+from programs import Programs, attempt, jit
 
 T = typing.TypeVar("T")
 NAMES, NUMBERS = {"a", "b", "c"}, set(range(0, 160, 8))
@@ -50,6 +50,17 @@ class Attributes(dict):
     def __init__(self, **named):
         super().__init__(**named)
         self.__dict__ = self
+
+
+class Doubling(collections.OrderedDict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value * 2)
+
+
+class Lists(collections.defaultdict):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.given = len(args)
 
 
 class Name(str):
@@ -134,6 +145,11 @@ class WithoutCuts(Programs, uncut=True):
         ordered = collections.OrderedDict(a=1, b=2, c=3)
         return ordered.popitem(last=False), ordered.popitem(), ordered
 
+    def test_methods_of_dicts_call_a_subclass():
+        doubling = Doubling(a=1)
+        defaults = doubling.setdefault("a", 5), doubling.setdefault("b", 5)
+        return defaults, doubling.copy(), Lists(list).copy(), Lists().copy().given
+
     def test_lasting_containers_are_changed():
         RECENT.move_to_end("a")
         SCRATCH.clear()
@@ -163,6 +179,28 @@ class WithoutCuts(Programs, uncut=True):
     def test_keys_are_sets():
         table = {"a": 1, "b": 2}
         return table.keys() == NAMES, table.keys() - {"a"}, RECENT.keys() == table.keys()
+
+
+class Changing(Programs):
+    def test_sets_and_keys_that_change_settle(self):
+        def combine(members, table):
+            return members - {1}, members >= {2}, table.keys() == {"a", "2"}, table.keys() - {"a"}
+
+        jitted, dispatcher = jit(combine)
+        for n in range(8):
+            args = set(range(n)), {"a": 1, str(n): 2}
+            self.assertEqual(repr(jitted(*args)), repr(combine(*args)))
+        self.assertEqual(dispatcher.recordings, 1)
+
+    def test_set_that_is_written_under_another_name(self):
+        def combine(written, read):
+            written.add(1)
+            return read - {2}, read == {1}
+
+        jitted, shared = jit(combine)[0], set()
+        for _ in range(2):
+            self.assertEqual(jitted(set(), set()), (set(), False))
+        self.assertEqual(jitted(shared, shared), ({1}, True))
 
 
 class WithCuts(Programs):

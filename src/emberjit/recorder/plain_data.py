@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from types import GenericAlias, UnionType
 from typing import Any
@@ -88,13 +89,18 @@ def _members_of(tracer: Tracer, value: Value) -> tuple[Operand, Any]:
     entries, cls = entries_of(tracer, value), value.cls
     if entries.mirror is not None:
         return cls(entries.mirror), entries.mirror if cls is set else cls(entries.mirror)
+    return _with_atoms_on_entry(tracer, value), value.real
+
+
+def _with_atoms_on_entry(tracer: Tracer, value: Value) -> Operand:
+    """A set or a dict that a step may read as it is, whichever atoms its keys are."""
     if value.unbuilt or value.fixed or value.late or tracer.shadow(value).written:
         raise Unmodelled
     if not _holds_atoms(value.real):
         raise Unmodelled
-    entries.inspected = True
+    entries_of(tracer, value).inspected = True
     tracer.trace.guard(_holds_atoms, value.node)
-    return value.node, value.real
+    return value.node
 
 
 def _holds_atoms(members: Any) -> bool:
@@ -102,12 +108,15 @@ def _holds_atoms(members: Any) -> bool:
 
 
 def _keys_of(tracer: Tracer, mapping: Value) -> tuple[Operand, Any]:
-    if mapping.cls is not dict or entries_of(tracer, mapping).is_restless(tracer):
+    if tracer.type_of(mapping) not in (dict, OrderedDict):
         raise Unmodelled
+    if not mapping.unbuilt:
+        operand = _with_atoms_on_entry(tracer, mapping)
+        return tracer.trace.step(vars(mapping.cls)["keys"], (operand,)), mapping.real.keys()
     keys = [key for key, _ in few_entries(tracer, mapping)]
     if not all(key.fixed and key.cls in ATOMS for key in keys):
         raise Unmodelled
-    view = dict.fromkeys(key.real for key in keys).keys()
+    view = vars(mapping.cls)["keys"](mapping.cls((key.real, None) for key in keys))
     return view, view
 
 

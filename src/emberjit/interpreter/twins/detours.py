@@ -24,6 +24,7 @@ HIDDEN_FRAMES = True
 ITERATION = ("__iter__",)
 _ROUNDINGS = {math.floor: "__floor__", math.ceil: "__ceil__", math.trunc: "__trunc__"}
 _ON_FLOATS = "sqrt exp log log2 log10 log1p sin cos tan tanh pow fabs isnan isinf isfinite isclose"
+_FACTORY = vars(collections.defaultdict)["default_factory"]
 _SET_METHODS = "union intersection difference symmetric_difference issubset"
 
 
@@ -66,6 +67,29 @@ def extend_deque(native: Any, items: Any, iterable: Any, /) -> None:
 def count_elements(native: Any, counts: Any, iterable: Any, /) -> None:
     for item in iterable:
         counts[item] = counts.get(item, 0) + 1
+
+
+@detour(("__contains__", "__getitem__", "__setitem__"), collections.OrderedDict.setdefault)
+def set_default(native: Any, mapping: Any, /, key: Any, default: Any = None) -> Any:
+    if type(mapping) is collections.OrderedDict:
+        return natively(native, mapping, key, default)
+    if key in mapping:
+        return mapping[key]
+    mapping[key] = default
+    return default
+
+
+@detour(("__init__", "__getitem__", "__setitem__"), collections.OrderedDict.copy)
+def copy_ordered(native: Any, mapping: Any, /) -> Any:
+    made = type(mapping)()
+    for key in collections.OrderedDict.__iter__(mapping):
+        made[key] = mapping[key]
+    return made
+
+
+@detour(("__init__",), collections.defaultdict.copy)
+def copy_with_default(native: Any, mapping: Any, /) -> Any:
+    return type(mapping)(_FACTORY.__get__(mapping), mapping)
 
 
 @detour(ITERATION, io.TextIOWrapper.writelines)

@@ -186,7 +186,7 @@ def _contents(source: deque[Any]) -> list[Any]:
 
 def _all_in_window(tracer: Tracer, source: Value) -> list[Value]:
     """Only of a full one, whose length no longer changes."""
-    window, most = _window(tracer, source), tracer.fix(bound(tracer, source))
+    window, most = _window(tracer, source), fixed_index(tracer, bound(tracer, source))
     if most is None or most > LIMITS.container_items or window.dropped:
         raise Unmodelled
     size = tracer.load(deque.__len__(source.real), deque.__len__, source.operand)
