@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from emberjit import maps as maps
     from emberjit.layers import Layer, StatelessScope
-    from emberjit.maps import TensorMap
+    from emberjit.maps import DynamicEmbedding, TensorMap
     from emberjit.report import explain, stats
     from emberjit.runtime.api import disable, jit, reset
 else:
@@ -20,4 +20,14 @@ else:
         raise AttributeError(f"module 'emberjit' has no attribute {name!r}")
 
 
-__all__ = ["Layer", "StatelessScope", "TensorMap", "disable", "explain", "jit", "reset", "stats"]
+__all__ = [
+    "DynamicEmbedding",
+    "Layer",
+    "StatelessScope",
+    "TensorMap",
+    "disable",
+    "explain",
+    "jit",
+    "reset",
+    "stats",
+]

@@ -218,3 +218,41 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 with torch.inference_mode(False):
     _ORDINARY_KEYS = torch._C._dispatch_keys(empty_strided_cpu((0,), (1,), torch.float32))
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and values of a COO tensor, whether or not it is coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+# The number of the backward pass that is running, or -1, and a way to be called at its end.
+current_backward: Callable[[], int] = torch._C._current_graph_task_id
+after_backward: Any = torch.autograd.Variable._execution_engine.queue_callback
+
+
+def is_partial_backward(accumulator: Any) -> bool:
+    """In a hook of a leaf, whether the pass was given `inputs`."""
+    try:
+        # Only `autograd.grad`, which never runs the accumulator, makes this raise.
+        vars(torch._C)["_will_engine_execute_node"](accumulator)
+    except RuntimeError:
+        return True
+    return not _runs_every_node()
+
+
+# Where LBFGS keeps the size of its parameters, and how FSDP marks the modules that it manages.
+LBFGS_SIZE = "_numel_cache"
+FSDP_MARK = "_is_fsdp_managed_module"
+
+
+def active_ddp() -> Any:
+    """The DistributedDataParallel whose forward is running, or None."""
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def is_joining(ddp: Any) -> bool:
+    return bool(ddp._join_config.enable)
+
+
+def timeout_of(group: Any) -> Any:
+    return group._get_backend(group._device_types[0]).options._timeout

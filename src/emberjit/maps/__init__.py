@@ -1,5 +1,6 @@
-"""Maps whose keys are data: `TensorMap`, and TensorFlow's seven functions on it."""
+"""Maps whose keys are data: `DynamicEmbedding`, `TensorMap`, and TensorFlow's functions on it."""
 
+from emberjit.maps._embedding import DynamicEmbedding
 from emberjit.maps._functions import (
     empty_tensor_map,
     tensor_map_erase,
@@ -12,6 +13,7 @@ from emberjit.maps._functions import (
 from emberjit.maps._tensor_map import TensorMap
 
 __all__ = [
+    "DynamicEmbedding",
     "TensorMap",
     "empty_tensor_map",
     "tensor_map_erase",
