@@ -11,6 +11,8 @@ import enum
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+HIDDEN_FRAMES = True
+
 
 class Access(enum.Enum):
     ITSELF = "asks about the variable, and not about its value"

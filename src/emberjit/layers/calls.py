@@ -14,31 +14,32 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from emberjit.bytecode.primitives import natively
 from emberjit.layers import keras_layers
 from emberjit.layers.building import build_for
+from emberjit.layers.losses import needs_visit
 from emberjit.layers.masks import attach_masks, find_masks
 from emberjit.layers.modes import switched
 from emberjit.layers.nests import leaves, mapped, replaced
 from emberjit.layers.scopes import Substitution, open_scope
-from emberjit.layers.signatures import Signature, signature_of
+from emberjit.layers.signatures import Signature, by_name, signature_of
 from emberjit.layers.state import LayerState, entries, sort_modules, unbuilt
 from emberjit.layers.tracking import excuse_unbuilt
 
+HIDDEN_FRAMES = True
 # Inside a call: the explicit `training` and `mask`, or None for each.
 CALL: contextvars.ContextVar[tuple[Any, Any] | None] = contextvars.ContextVar("call", default=None)
 
 
 def call_layer(layer: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    call, signature = layer.call, type(layer)._layer_signature
-    if getattr(call, "__func__", None) is not signature.function:
-        signature = signature_of(call, is_bound=True)
-    outer = CALL.get(None)
-    if outer is None and not (len(args) == 1 and not keywords and isinstance(args[0], Tensor)):
-        args, keywords = _from_arrays(layer, args), _from_arrays(layer, keywords)
+    state, call, outer = layer.__dict__, layer.call, CALL.get(None)
+    signature = signature_of(layer, call)
+    if outer is None and (keywords or len(args) != 1 or not isinstance(args[0], Tensor)):
+        args, keywords = _from_arrays(layer, args, keywords)
     outer_training, flowing = outer or (None, None)
     training = mask = None
     if keywords or signature.takes_training or signature.takes_masks:
-        given = signature.named(args, keywords)
+        given = by_name(signature, args, keywords)
         training, mask = given.get("training"), given.get("mask")
         if "mask" in given:
             flowing = mask
@@ -51,13 +52,13 @@ def call_layer(layer: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> A
 
     is_first = not layer._layer_ready
     if is_first and (unbuilt(layer) is not None or layer._layer_building):
-        build_for(layer, signature, signature.named(args, keywords))
+        natively(build_for, layer, signature, by_name(signature, args, keywords))
     if signature.takes_training:
-        mode = vars(layer)["training"] if training is None else training
+        mode = state["training"] if training is None else training
         args = _give(signature, args, keywords, "training", mode)
     masks = layer.supports_masking
     if masks or signature.takes_masks:
-        given = signature.named(args, keywords)
+        given = by_name(signature, args, keywords)
         found, mask = find_masks(signature, {**given, "mask": mask}, flowing)
         for name, value in found.items():
             args = _give(signature, args, keywords, name, value)
@@ -65,7 +66,11 @@ def call_layer(layer: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> A
     scope = open_scope()
     token = CALL.set((training, flowing))
     try:
-        if outer is None or is_first or training is not outer_training:
+        if (
+            is_first
+            or training is not outer_training
+            or (outer is None and (scope is not None or needs_visit(layer)))
+        ):
             outputs = _enter(layer, call, args, keywords, training, outer is None, scope)
         else:
             outputs = call(*args, **keywords)
@@ -77,21 +82,23 @@ def call_layer(layer: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> A
     finally:
         CALL.reset(token)
     if is_first and not layer._layer_building:
-        vars(layer).update(built=True, _layer_ready=True)
+        state.update(built=True, _layer_ready=True)
         excuse_unbuilt(layer)
     return outputs
 
 
-def _from_arrays(layer: LayerState, nest: Any) -> Any:
+def _from_arrays(layer: LayerState, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """NumPy arrays become tensors: any that is an argument, and those nested in the first."""
+
     def convert(value: Any) -> Any:
         if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
             return value
         dtype = layer.dtype if value.dtype.kind == "f" and layer.dtype.is_floating_point else None
-        return torch.tensor(value, dtype=dtype, device=layer.device)
+        return torch.tensor(value.copy(), dtype=dtype, device=layer.device)
 
-    if any(isinstance(leaf, np.ndarray) for leaf in leaves(nest)):
-        return mapped(convert, nest)
-    return nest
+    if args and any(isinstance(leaf, np.ndarray) for leaf in leaves(args[0])):
+        args = (mapped(convert, args[0]), *args[1:])
+    return tuple(map(convert, args)), {name: convert(value) for name, value in keywords.items()}
 
 
 def _give(
@@ -128,7 +135,7 @@ def _enter(
             if scope is not None:
                 scope.losses.pop(one._layer_key, None)
             elif one._layer_losses:
-                vars(one)["_layer_losses"] = []
+                one._layer_losses.clear()
         for one in keras:
             keras_layers.clear_losses(one)
     if not keras and (training is None or not plain):

@@ -20,6 +20,7 @@ from emberjit.layers.nests import leaves
 from emberjit.layers.weights import Lent
 from emberjit.recorder.keys import HASHED_BY_IDENTITY
 
+HIDDEN_FRAMES = True
 Owners: TypeAlias = tuple["weakref.ref[Any]", ...]
 STATE = (nn.Parameter, nn.Module)
 _MODULE_STATE = frozenset(vars(nn.Module())) - {"_parameters", "_modules"}

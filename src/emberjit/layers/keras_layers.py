@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+HIDDEN_FRAMES = True
 _STATE, _CURRENT_CALL = "keras.src.backend.common.global_state", "current_call_ctx"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
@@ -10,14 +9,15 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import Parameter
 
-from emberjit.layers import building, loading, losses, stateless, tracking
+from emberjit.bytecode.primitives import natively
+from emberjit.layers import building, creation, loading, losses, stateless, tracking
 from emberjit.layers.calls import CALL, call_layer
 from emberjit.layers.containers import Container, tracked
-from emberjit.layers.initializers import initialize
-from emberjit.layers.penalties import CONSTRAINTS, REGULARIZERS, Penalty, checked
-from emberjit.layers.scopes import StatelessScope, fitted, open_scope, watch_buffers
-from emberjit.layers.signatures import Signature, signature_of
+from emberjit.layers.penalties import Penalty
+from emberjit.layers.scopes import fitted, open_scope, watch_buffers
+from emberjit.layers.signatures import Signature, read_signature
 from emberjit.layers.state import (
     TRANSIENT,
     Entry,
@@ -26,15 +26,14 @@ from emberjit.layers.state import (
     distinct_entries,
     entries,
     is_trainable,
-    modules_in,
     ordered_slots,
     renew,
     unbuilt,
-    weight_label,
 )
 from emberjit.layers.views import LiveParameters, summary_of
-from emberjit.layers.weights import Options, assign, declare, is_equipped, unequip
-from emberjit.recorder.table import opaque
+from emberjit.layers.weights import assign, is_equipped, unequip
+
+HIDDEN_FRAMES = True
 
 
 class Layer(LayerState):
@@ -68,7 +67,7 @@ class Layer(LayerState):
             "supports_masking" in vars(base) for base in cls.__mro__ if base is not LayerState
         ):
             cls.supports_masking = True
-        cls._layer_signature = signature_of(cls.call, is_bound=False)
+        cls._layer_signature = read_signature(cls.call, is_bound=False)
 
     def __init__(
         self,
@@ -86,7 +85,7 @@ class Layer(LayerState):
         words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", type(self).__name__)
         vars(self).update(
             name=words.lower() if name is None else name,
-            dtype=torch.get_default_dtype() if dtype is None else _dtype_for(dtype),
+            dtype=torch.get_default_dtype() if dtype is None else creation.dtype_for(dtype),
             device=torch.get_default_device() if device is None else torch.device(device),
             _layer_trainable=trainable,
             _layer_members={},
@@ -118,18 +117,8 @@ class Layer(LayerState):
 
         A layer with no `build` of its own builds its sublayers by a call on zeros.
         """
-        if type(self).build is Layer.build and any(
-            unbuilt(inner) is not None for _, inner in modules_in(self)
-        ):
-            try:
-                with StatelessScope():
-                    call_layer(self, (_zeros(self, input_shape),), {"training": False})
-            except Exception as error:
-                raise ValueError(
-                    f"{describe(self)} cannot be built by a call on zeros of shape "
-                    f"{input_shape!r}: call it on real data, or write its `build`"
-                ) from error
-            tracking.excuse_unbuilt(self)
+        if type(self).build is Layer.build:
+            building.build_on_zeros(self, input_shape)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         """The mask of the output, given the first argument and its mask."""
@@ -140,7 +129,6 @@ class Layer(LayerState):
 
     # Weights
 
-    @opaque
     def add_weight(
         self,
         shape: Iterable[int] | None = None,
@@ -159,26 +147,17 @@ class Layer(LayerState):
         becomes `constraint(weight)` after each step of a torch optimizer.
         """
         _require_initialized(self)
-        if name is not None and not (isinstance(name, str) and name):
-            raise ValueError(f"the name of a weight of {describe(self)} cannot be {name!r}")
-        slot = tracking.free_name(self, name or "variable")
-        label = weight_label(self, name or slot)
-        options = Options(
-            name=name,
-            trainable=bool(trainable),
-            regularizer=checked(regularizer, REGULARIZERS, f"the regularizer of {label}"),
-            constraint=checked(constraint, CONSTRAINTS, f"the constraint of {label}"),
+        weight: nn.Parameter = natively(
+            creation.add_weight,
+            self,
+            shape,
+            initializer,
+            dtype,
+            trainable,
+            regularizer,
+            constraint,
+            name,
         )
-        dtype = self.dtype if dtype is None else _dtype_for(dtype)
-        if trainable and not (dtype.is_floating_point or dtype.is_complex):
-            raise ValueError(f"{label} is of {dtype}, which has no gradient: pass trainable=False")
-        with torch.inference_mode(False), torch.no_grad():
-            value = torch.empty(_sizes(shape, label), dtype=dtype, device=self.device)
-            initialize(value, initializer, label)
-            weight = nn.Parameter(value, bool(trainable))
-        declare(weight, options)
-        self._layer_loose.append(slot)
-        self.register_parameter(slot, weight)
         return weight
 
     @property
@@ -281,7 +260,7 @@ class Layer(LayerState):
 
     def __getattr__(self, name: str) -> Any:
         state = self.__dict__
-        if "_layer_key" not in state:
+        if "_modules" not in state:
             if name.startswith("_layer_") or name in ("built", "name"):
                 _require_initialized(self)
             return super().__getattr__(name)
@@ -290,7 +269,7 @@ class Layer(LayerState):
         if name not in state["_parameters"]:
             return super().__getattr__(name)
         weight, scope = state["_parameters"][name], open_scope()
-        if weight is None or (type(weight) is nn.Parameter and scope is None):
+        if (type(weight) is Parameter and scope is None) or weight is None:
             return weight
         return weight if CALL.get(None) is None else stateless.stand_in(weight, scope)
 
@@ -402,7 +381,7 @@ class Layer(LayerState):
         tracking.equip_all(self)
 
 
-Layer._layer_signature = signature_of(Layer.call, is_bound=False)
+Layer._layer_signature = read_signature(Layer.call, is_bound=False)
 _NOT_TRACKED = frozenset({*vars(nn.Module()), "__class__", "__dict__"})
 
 
@@ -417,32 +396,3 @@ def _listed(layer: Layer) -> list[Entry]:
     if not all(is_equipped(entry.tensor) for entry in found):
         tracking.equip_all(layer)
     return found
-
-
-def _dtype_for(dtype: Any) -> torch.dtype:
-    """From torch's, NumPy's or a name."""
-    if isinstance(dtype, type | np.dtype):
-        dtype = np.dtype(dtype).name
-    found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
-    if not isinstance(found, torch.dtype):
-        raise ValueError(f"{dtype!r} is not a dtype")
-    return found
-
-
-def _sizes(shape: Any, label: str) -> list[int]:
-    try:
-        sizes = [] if shape is None else [operator.index(size) for size in shape]
-    except TypeError:
-        sizes = [-1]
-    if any(size < 0 for size in sizes):
-        raise ValueError(f"the shape of {label} must be a tuple of known sizes, not {shape!r}")
-    return sizes
-
-
-def _zeros(layer: Layer, shape: Any) -> Any:
-    if isinstance(shape, dict):
-        return {key: _zeros(layer, part) for key, part in shape.items()}
-    if any(isinstance(part, list | tuple | dict) for part in shape):
-        return [_zeros(layer, part) for part in shape]
-    sizes = [2 if size is None else size for size in shape]
-    return torch.zeros(sizes, dtype=layer.dtype, device=layer.device)

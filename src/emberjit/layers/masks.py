@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from emberjit.layers.nests import holds_tensors, leaves, mapped, replaced
 from emberjit.layers.signatures import Signature, is_mask
 
+HIDDEN_FRAMES = True
 _MASK = "_keras_mask"
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+HIDDEN_FRAMES = True
 # An attribute of a plain module while a call has switched it.
 _SWITCHED = "_layer_switched"
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+HIDDEN_FRAMES = True
+
 
 def leaves(nest: Any) -> list[Any]:
     if isinstance(nest, dict):

@@ -23,6 +23,7 @@ from emberjit.ir.torch_private import (
 from emberjit.layers.accesses import Access, access_of
 from emberjit.layers.nests import leaves, replaced
 
+HIDDEN_FRAMES = True
 # An attribute of every tensor that a layer tracks: what errors call it.
 LABEL = "_layer_label"
 _hooks: list[object] = []

@@ -15,6 +15,8 @@ from emberjit.layers.containers import Container
 from emberjit.layers.keras_layers import is_keras_layer
 from emberjit.layers.weights import Options
 
+HIDDEN_FRAMES = True
+
 
 class LayerState(nn.Module):
     """The names are prefixed because they share a namespace with every subclass's."""
@@ -43,12 +45,24 @@ class LayerState(nn.Module):
     # Whether calls have nothing left to do about building.
     _layer_ready: bool
     _layer_losses: list[Tensor]
+    # The epoch in which nothing below it had losses to clear; see `losses`.
+    _layer_idle_at: object
     _layer_regularizers: list[tuple[str, Any]]
 
 
 TRANSIENT = frozenset(
     f"_layer_{name}"
-    for name in ("key", "reference", "lock", "building", "ready", "losses", "regularizers")
+    for name in (
+        "key",
+        "reference",
+        "lock",
+        "building",
+        "ready",
+        "losses",
+        "regularizers",
+        "signature",
+        "idle_at",
+    )
 )
 
 
@@ -60,6 +74,7 @@ def renew(layer: LayerState) -> None:
         _layer_building=False,
         _layer_ready=False,
         _layer_losses=[],
+        _layer_idle_at=None,
         _layer_regularizers=[],
     )
 

@@ -21,6 +21,8 @@ from emberjit.layers.state import (
 )
 from emberjit.layers.weights import Lent
 
+HIDDEN_FRAMES = True
+
 
 def paired(
     layer: LayerState, weights: list[Entry], values: Iterable[Any], kind: str

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from emberjit.layers.containers import Container, state_in, tracked
 from emberjit.layers.keras_layers import is_keras_layer
+from emberjit.layers.losses import new_epoch
 from emberjit.layers.penalties import REGULARIZERS, function_for
 from emberjit.layers.scopes import LABEL, open_scope
 from emberjit.layers.state import LayerState, entries, slots, unbuilt, weight_label
@@ -174,6 +175,7 @@ def _receive(layer: LayerState, member: Any, found: dict[str, Any]) -> None:
         if not layer._layer_trainable:
             member.requires_grad_(False)
         return
+    new_epoch()
     if not layer.built or unbuilt(member) is not None:
         _place(layer, member)
     if not layer._layer_trainable:

@@ -7,6 +7,7 @@ so that its memory goes with its last reference, and they stay out of copies and
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any, TypedDict
@@ -18,7 +19,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from emberjit.ir.torch_private import DISABLED_OVERRIDE
 from emberjit.layers.penalties import CONSTRAINTS, Penalty, function_for
 from emberjit.layers.scopes import LABEL, fitted, label_of, open_scope
+from emberjit.recorder.reasons import Unmodelled
+from emberjit.recorder.table import models
+from emberjit.recorder.tracer import Tracer
+from emberjit.recorder.values import Value
 
+HIDDEN_FRAMES = True
 _OPTIONS, _CONSTRAINT = "_layer_options", "_layer_constraint"
 _hooks: list[object] = []
 
@@ -82,6 +88,18 @@ _METHODS: dict[str, Callable[..., Any]] = {
 _ATTRIBUTES = (*_METHODS, LABEL, _OPTIONS, _CONSTRAINT)
 
 
+def _follow(reference: weakref.ref[Tensor]) -> Tensor | None:
+    return reference()
+
+
+@models(_follow)
+def _follow_in_a_guard(tracer: Tracer, reference: Value) -> Value:
+    """The program has just read the method from the weight, so it was alive on entry."""
+    if reference.unbuilt:
+        raise Unmodelled
+    return tracer.load(reference.real(), operator.call, reference.operand)
+
+
 class _Method:
     __slots__ = ("_function", "_weight")
 
@@ -89,7 +107,7 @@ class _Method:
         self._function, self._weight = function, weight
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        weight = self._weight()
+        weight = _follow(self._weight)
         if weight is None:
             raise ReferenceError("this weight is gone: keep it, or its layer, in a variable")
         return self._function(weight, *args, **keywords)
