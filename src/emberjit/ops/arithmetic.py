@@ -129,6 +129,9 @@ def addcdiv(x: Value, tensor1: Value, tensor2: Value, *, value: Scalar = 1) -> V
 
 @pointwise("lerp", promotes=FIRST, halves=False)
 def lerp(x: Value, end: Value, weight: Value) -> Value:
+    # Rounding to the dtype decides only for a weight very close to a half.
+    if weight.constant is not None and abs(weight.constant) < 0.49:
+        return multiply_add(weight, end - x, x)
     near = abs(weight) < 0.5
     return multiply_add(where(near, weight, weight - 1), end - x, where(near, x, end))
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from emberjit.backends.cpu import guard_machine as machine
-from emberjit.backends.cpu.guard_machine import api_address
+from emberjit.backends.cpu.builtins import api_address
 from emberjit.ir import predicates
 from emberjit.ir.nodes import NO_KEYWORDS, Constant, Guard, Node, Operand, Slot, Step, nodes_in
 from emberjit.ir.sizes import Expression, Symbol

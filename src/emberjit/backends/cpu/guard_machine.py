@@ -26,7 +26,6 @@ Where a test fails, a result is missing or an `Exception` is raised, it returns 
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import re
 import struct
@@ -34,15 +33,17 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from emberjit.backends.cpu import loader
-from emberjit.backends.cpu.target import host_target
+from emberjit.backends.cpu.builtins import ONE_ARGUMENT, builtin
 
 FETCH, CALL, PACK, HOLDS, FAILS, SAME, TYPED, RETURN, BORROW, ENTRY, LACKS = range(11)
 # Until 3.12 every change gives a dict a version that no dict has had. It follows the length.
 HAS_DICT_VERSIONS = sys.version_info < (3, 13)
 
-_ONE_ARGUMENT = 8  # METH_O
-_OFFSETS = {"TYPE_OFFSET": object.__basicsize__ - 8, "VERSION_OFFSET": object.__basicsize__ + 8}
+_NUMBERS = {
+    "EXCEPTION": id(Exception),
+    "TYPE_OFFSET": object.__basicsize__ - 8,
+    "VERSION_OFFSET": object.__basicsize__ + 8,
+}
 
 _TEXT = """
 define ptr @run_guards(ptr %own, ptr %state) nounwind {
@@ -249,36 +250,14 @@ _OPERAND = r"""%\1.word = load i64, ptr \2
 
 
 @functools.cache
-def api_address(name: str) -> int:
-    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
-
-
-def module_text() -> str:
+def _module_text() -> str:
     text = re.sub(r"OPERAND\((\w+), (%\w+)\)", _OPERAND, _TEXT)
-    text = re.sub(r"\$(\w+)", lambda name: f"inttoptr (i64 {api_address(name[1])} to ptr)", text)
-    for name, number in (_OFFSETS | {"EXCEPTION": id(Exception)}).items():
+    for name, number in _NUMBERS.items():
         text = text.replace(name, str(number))
     return text
-
-
-@functools.cache
-def _definition() -> int:
-    """The address of the machine's `PyMethodDef`, which must outlive the last collection."""
-    library = loader.load(loader.compile_object(module_text(), host_target()))
-    fields = struct.pack("PPqP", 0, library.address("run_guards"), _ONE_ARGUMENT, 0)
-    block = ctypes.create_string_buffer(fields + b"guards")
-    struct.pack_into("P", block, 0, ctypes.addressof(block) + len(fields))
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, block)))
-    return ctypes.addressof(block)
-
-
-_new_function = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-)(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
 def function_for(words: Sequence[int], room: int, objects: Sequence[object]) -> Callable[..., Any]:
     """`room` counts the results and the operands of a call; `objects` are those in the table."""
     table = bytearray(struct.pack(f"{1 + len(words)}Q", 8 * room, *words))
-    function: Callable[..., Any] = _new_function(_definition(), (table, tuple(objects)), None)
-    return function
+    return builtin(_module_text(), "run_guards", ONE_ARGUMENT, (table, tuple(objects)))

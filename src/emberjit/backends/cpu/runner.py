@@ -8,12 +8,11 @@ Python packs each distinct address and scalar of the batch once, into `values`. 
 
 from __future__ import annotations
 
-import ctypes
 import struct
 from collections.abc import Sequence
-from typing import Any
 
 from emberjit.backends.cpu.builder import Module
+from emberjit.backends.cpu.builtins import POSITIONAL, builtin
 from emberjit.backends.cpu.instructions import FAILURE_SLOT
 from emberjit.ir.arrays import address_of
 from emberjit.ir.loops import MAX_SLOTS, Address, Launch, Scalar
@@ -24,7 +23,35 @@ NAME = "run_batch"
 # Below this many instructions, handing over the GIL would cost more than others could gain.
 BRIEF = 1 << 17
 
-_SIGNATURE = ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p
+# `run_batch(program, values)` for Python. It owns the runner's address and a flag: free the GIL.
+_ENTRY = """
+define ptr @run_batch(ptr %own, ptr %arguments, i64 %count) nounwind {
+  %settings = call ptr $PyBytes_AsString(ptr %own)
+  %runner = load ptr, ptr %settings
+  %flag_at = getelementptr i64, ptr %settings, i64 1
+  %flag = load i64, ptr %flag_at
+  %first = load ptr, ptr %arguments
+  %second_at = getelementptr ptr, ptr %arguments, i64 1
+  %second = load ptr, ptr %second_at
+  %program = call ptr $PyBytes_AsString(ptr %first)
+  %values = call ptr $PyBytes_AsString(ptr %second)
+  %holds = icmp eq i64 %flag, 0
+  br i1 %holds, label %holding, label %releasing
+holding:
+  %brief = call i32 %runner(ptr %program, ptr %values)
+  br label %done
+releasing:
+  %thread = call ptr $PyEval_SaveThread()
+  %long = call i32 %runner(ptr %program, ptr %values)
+  call void $PyEval_RestoreThread(ptr %thread)
+  br label %done
+done:
+  %status = phi i32 [%brief, %holding], [%long, %releasing]
+  %wide = zext i32 %status to i64
+  %passed = call ptr $PyLong_FromSsize_t(i64 %wide)
+  ret ptr %passed
+}
+"""
 
 
 class Program(bytes):
@@ -72,11 +99,9 @@ def _as_sum(argument: Address | Scalar | int) -> tuple[Node | Scalar, int]:
 class Runner:
     def __init__(self, library: object, address: int) -> None:
         self._library = library
-        self._holding_gil: Any = ctypes.PYFUNCTYPE(*_SIGNATURE)(address)
-        self._releasing_gil: Any = ctypes.CFUNCTYPE(*_SIGNATURE)(address)
-        function: Any
-        for function in self._holding_gil, self._releasing_gil:
-            function.__name__ = NAME
+        self._holding_gil, self._releasing_gil = (
+            builtin(_ENTRY, NAME, POSITIONAL, struct.pack("Pq", address, flag)) for flag in (0, 1)
+        )
 
     def step(
         self,

@@ -40,6 +40,7 @@ _FORMS = {
     "copy": ("T",),
     "norm": ("", "n"),
 }
+_ONLY_BY_KEYWORD = ("n:alpha", "t:alpha", "t:value")
 _ORDINARY = {"maximum": "clamp_min", "minimum": "clamp_max"}
 _SEQUENCES = (list, tuple)
 
@@ -94,10 +95,10 @@ def _rows(
     if form is None:
         return None
     names = [part[2:] for part in form]
-    by_keyword = list(keywords)
-    if by_keyword != names[len(args) - 1 :] or ("alpha" in names and not keywords):
+    must_be_named = bool(form) and form[-1] in _ONLY_BY_KEYWORD
+    if list(keywords) != names[len(args) - 1 :] or (must_be_named and not keywords):
         return None
-    if by_keyword and letters[-1] == "N":
+    if keywords and letters[-1] == "N":
         return None
     columns = [
         all_items(tracer, value) if letter.isupper() else [value] * len(tensors)
