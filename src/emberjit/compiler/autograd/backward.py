@@ -102,9 +102,10 @@ def _argument(values: Values, stage: Stage, arriving: list[Traced | None], name:
 def _summed_to(grad: Traced, sizes: Sizes) -> Traced:
     extra = grad.rank - len(sizes)
     stretched = [a for a, n in enumerate(sizes, extra) if n == 1 and grad.shape[a] != 1]
-    axes = [*range(extra), *stretched]
-    summed: Traced = grad.sum(axes, keepdim=True).view(sizes) if axes else grad
-    return summed
+    if stretched:
+        grad = grad.sum([*range(extra), *stretched], keepdim=True)
+        return grad.view(sizes) if extra else grad  # type: ignore[no-any-return]
+    return grad.sum(list(range(extra))) if extra else grad  # type: ignore[no-any-return]
 
 
 def with_history(
