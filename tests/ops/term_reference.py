@@ -120,6 +120,9 @@ def evaluate_term(term: terms.Term, values: dict[Node, Any]) -> torch.Tensor:
                 products = visit(term.left).double() * visit(term.right).double()
                 total = products.reshape(*sizes, -1).sum(-1)
                 return (total if term.addend is None else total + visit(term.addend)).to(term.dtype)
+            case terms.Convolution():
+                options = term.steps, term.paddings, term.dilations, term.groups
+                return torch.conv2d(visit(term.right), visit(term.left), None, *options)
             case terms.Concatenate():
                 return torch.cat([visit(part) for part in term.operands], term.axis)
         raise TypeError(term)

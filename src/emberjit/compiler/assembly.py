@@ -95,9 +95,10 @@ def _product(task: Task) -> Assembled:
         arguments += Pointer(access.buffer, 0), *map(slot, (access.offset, *access.strides))
     if len(task.accesses) < 4:
         arguments += [0] * (2 + LOOPS)
+    arguments += map(slot, task.window)
     is_fixed = all(isinstance(size, int) for size in task.extents)
     work = task.size // _LANES if is_fixed else None
-    return Assembled(ProductKernel(task.target.dtype), arguments, work)
+    return Assembled(ProductKernel(task.target.dtype, bool(task.window)), arguments, work)
 
 
 def _loop_order(rows: tuple[Size, ...], tasks: list[Task]) -> list[int]:

@@ -76,7 +76,7 @@ class _Maker:
         """Tasks that put a value in a place, or with no place, check it."""
         term = value.term
         is_computed = value.place is None or value.place is place
-        if isinstance(term, terms.Product) and is_computed and place is not None:
+        if isinstance(term, terms.Contraction) and is_computed and place is not None:
             return product_tasks(value, place, position)
         if isinstance(term, terms.Concatenate) and is_computed and place is not None:
             parts = self._side_by_side(value, term.axis, place, position)

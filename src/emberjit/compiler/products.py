@@ -12,8 +12,8 @@ from emberjit.compiler.indices import counter
 from emberjit.compiler.tasks import PRODUCT, Access, Buffer, Place, Task, copy_task
 from emberjit.compiler.windows import dense_strides, memory_order
 from emberjit.ir import terms
-from emberjit.ir.products import BATCH_LOOPS, DEPTH
-from emberjit.ir.sizes import hint
+from emberjit.ir.products import BATCH_LOOPS, DEPTH, WindowAxis
+from emberjit.ir.sizes import Size, hint
 
 FEW_ROWS = 32  # fewer are worth copying together, so that the right operand is read only once
 
@@ -22,6 +22,8 @@ _LEFT, _RIGHT, _ADDEND = 1, 2, 3
 
 def product_tasks(value: Value, place: Place, position: int) -> list[Task]:
     """The product, after the copies that its operands need. They are all in memory."""
+    if isinstance(value.term, terms.Convolution):
+        return [_convolution(value, place, position)]
     task, copies = _along_axes(value, place, position), list[Task]()
 
     def densify(task: Task, number: int, loops: list[int]) -> Task:
@@ -51,21 +53,56 @@ def product_tasks(value: Value, place: Place, position: int) -> list[Task]:
     return [*copies, _in_kernel_order(*_oriented(task.merged()))]
 
 
+def _access(operand: Value, sizes: tuple[Size, ...], rank: int) -> Access:
+    """Where an operand lies that broadcasts to the first `rank` of some loops."""
+    evaluation = Evaluation(sizes)
+    evaluation.element(operand, tuple(counter(axis, len(sizes)) for axis in range(rank)))
+    (access,) = evaluation.accesses
+    return access
+
+
+def _convolution(value: Value, place: Place, position: int) -> Task:
+    term = value.term
+    assert isinstance(term, terms.Convolution)
+    weights, images = (_access(operand, operand.term.sizes, 4) for operand in value.operands)
+    (count_of_images, all_filters, *windows), (_, channels, *taps) = term.sizes, term.left.sizes
+    filters, depth = all_filters // term.groups, channels * product(taps)
+    (image_step, filter_step, *_), (outer, channel_step, *strides) = place.strides, images.strides
+
+    def loops(image: Size, group: Size, *rest: Size, idle: int = 0) -> tuple[Size, ...]:
+        return (*[idle] * (BATCH_LOOPS - 2), image, group, *rest)
+
+    along = loops(image_step, filters * filter_step, filter_step, 1, 0)
+    accesses = (
+        Access(place.buffer, term.dtype, along, place.offset),
+        weights._replace(strides=loops(0, filters * depth, depth, 0, 1)),
+        images._replace(strides=loops(outer, channels * channel_step, 0, 0, 0)),
+    )
+    columns = (
+        term.right.sizes[2:],
+        strides,
+        windows,
+        taps,
+        term.steps,
+        term.paddings,
+        term.dilations,
+    )
+    window = channel_step, *(size for axis in zip(*columns) for size in WindowAxis(*axis))
+    extents = loops(count_of_images, term.groups, filters, product(windows), depth, idle=1)
+    return Task(position, [value.call], extents, accesses, [], 0, DEPTH, PRODUCT, window=window)
+
+
 def _along_axes(value: Value, place: Place, position: int) -> Task:
     """A task with a loop for each axis: the result's in the order of its memory, then the sum's."""
     term = value.term
     assert isinstance(term, terms.Product)
     rank = len(term.sizes)
     sizes = (*term.sizes, *term.left.sizes[rank:])
-    evaluation = Evaluation(sizes)
-    indices = tuple(counter(axis, len(sizes)) for axis in range(len(sizes)))
     accesses = [
         Access(place.buffer, term.dtype, place.strides + (0,) * len(sizes[rank:]), place.offset)
     ]
-    for operand, own in zip(value.operands, (indices, indices, indices[:rank])):
-        number = evaluation.element(operand, own)
-        load = list(evaluation.instructions)[number]
-        accesses.append(list(evaluation.accesses)[load.detail - 1])
+    for operand, axes in zip(value.operands, (len(sizes), len(sizes), rank)):
+        accesses.append(_access(operand, sizes, axes))
     larger = max(_LEFT, _RIGHT, key=lambda k: count(value.operands[k - 1].term.sizes))
     summed = memory_order(sizes[rank:], accesses[larger].strides[rank:])
     order = [*memory_order(term.sizes, place.strides), *(rank + axis for axis in summed)]

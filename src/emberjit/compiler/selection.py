@@ -31,8 +31,10 @@ def operands_of(term: Term) -> tuple[Term, ...]:
         return (term.operand, *term.indices)
     if isinstance(term, terms.Concatenate):
         return tuple(part for part in term.operands if part.sizes[term.axis] != 0)
-    if isinstance(term, terms.Product):
-        return (term.left, term.right, *(() if term.addend is None else (term.addend,)))
+    if isinstance(term, terms.Product) and term.addend is not None:
+        return term.left, term.right, term.addend
+    if isinstance(term, terms.Contraction):
+        return term.left, term.right
     return ()
 
 
@@ -115,7 +117,7 @@ def _terms_if_able(call: Call, backend: Backend) -> list[Term] | None:
         is_slow = isinstance(term, terms.Map) and backend.is_slow(term.operation, term.dtype)
         if is_slow and size > SLOW_ELEMENTS:
             return None
-        if isinstance(term, terms.Product) and not backend.multiplies(_shape(term), term.dtype):
+        if isinstance(term, terms.Contraction) and not backend.multiplies(_shape(term), term.dtype):
             return None
     return found
 
@@ -126,7 +128,10 @@ def _is_update(call: Call, found: list[Term]) -> bool:
     )
 
 
-def _shape(term: terms.Product) -> ProductShape:
+def _shape(term: terms.Contraction) -> ProductShape:
+    if isinstance(term, terms.Convolution):
+        images, filters = count(term.sizes[:1]) * term.groups, count(term.sizes[1:2]) // term.groups
+        return ProductShape(images, filters, count(term.sizes[2:]), count(term.left.sizes[1:]))
     rank = len(term.sizes)
     rows = count(size for size, other in zip(term.sizes, term.right.sizes) if other == 1)
     columns = count(size for size, other in zip(term.sizes, term.left.sizes) if other == 1)
@@ -136,7 +141,7 @@ def _shape(term: terms.Product) -> ProductShape:
 
 def _pays_alone(call: Call, found: list[Term]) -> bool:
     """Whether a kernel beats torch's own for a call that has nothing to fuse with."""
-    if any(isinstance(term, terms.Product) for term in found):
+    if any(isinstance(term, terms.Contraction) for term in found):
         return True
     reads = [term.tensor for term in found if isinstance(term, terms.Read)]
     if not reads or any(isinstance(term, terms.Gather | terms.Concatenate) for term in found):

@@ -91,7 +91,7 @@ def _find_demand(flow: Dataflow) -> None:
         elif isinstance(event, Check):
             event.value.demand += count(event.value.term.sizes)
         elif isinstance(event, Version) and event.value is not None:
-            if event.demand and isinstance(event.value.term, terms.Product):
+            if event.demand and isinstance(event.value.term, terms.Contraction):
                 event.stored = True
             if event.stored and event.beneath is not None:
                 event.beneath.stored = True
@@ -110,7 +110,7 @@ def _pass_demand_on(value: Value) -> None:
     elif isinstance(term, terms.Reduce | terms.Concatenate):
         for operand in value.operands:
             operand.demand += count(operand.term.sizes)
-    elif isinstance(term, terms.Product):
+    elif isinstance(term, terms.Contraction):
         for operand in map(_unarranged, value.operands):
             operand.demand += count(operand.term.sizes)
             if operand.version is not None:
@@ -129,7 +129,7 @@ def _unarranged(value: Value) -> Value:
 def _weigh(value: Value) -> None:
     term, version, operands = value.term, value.version, value.operands
     size = count(term.sizes)
-    if isinstance(term, terms.Product):
+    if isinstance(term, terms.Contraction):
         for operand in map(_unarranged, operands):
             if operand.version is None and operand.place is None:
                 spill(operand)

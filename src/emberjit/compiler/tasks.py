@@ -58,7 +58,7 @@ class Task:
     an operand. `limit` is as in `loops.Pass`.
 
     A task whose reduction is `PRODUCT` has no instructions, and the loops and accesses of
-    `ir.products`.
+    `ir.products`. If it is a convolution, `window` has what follows those in the argument block.
     """
 
     position: int
@@ -70,6 +70,7 @@ class Task:
     kept: int
     reduction: str | None = None
     limit: Size | None = None
+    window: tuple[Size, ...] = ()
 
     @property
     def target(self) -> Access:

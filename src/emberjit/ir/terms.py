@@ -105,16 +105,35 @@ class Concatenate(Term):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Product(Term):
+class Contraction(Term):
+    """Sums of products, which have a kernel of their own."""
+
+    left: Term
+    right: Term
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Product(Contraction):
     """The addend, if any, plus the sum of `left * right` over the axes that follow the result's.
 
     Each factor has all the axes, and broadcasts only along the result's. Of those at most five have
     a size other than 1, and along at least one a factor broadcasts.
     """
 
-    left: Term
-    right: Term
     addend: Term | None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Convolution(Contraction):
+    """As `conv2d`, of the images `right` with the weights `left`.
+
+    The weights are contiguous, as is a tensor that is assigned this term.
+    """
+
+    steps: tuple[int, ...]
+    paddings: tuple[int, ...]
+    dilations: tuple[int, ...]
+    groups: int
 
 
 class Lowering(NamedTuple):

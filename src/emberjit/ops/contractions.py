@@ -1,22 +1,30 @@
-"""Sums of products as terms, for the lowerings of matrix products and attention."""
+"""Sums of products as terms, for the lowerings of matrix products, attention and convolution."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 
 from emberjit.ir import terms
 from emberjit.ir.assumptions import Condition
-from emberjit.ir.products import BATCH_LOOPS
-from emberjit.ops.declarations import Use, require
-from emberjit.ops.values import Sizes, Value
+from emberjit.ir.products import BATCH_LOOPS, MOST_TAPS
+from emberjit.ir.sizes import hint
+from emberjit.ir.tensors import Tensor
+from emberjit.ops.declarations import Use, View, require
+from emberjit.ops.layouts import coincide, contiguous_strides, numel
+from emberjit.ops.values import Sizes, Value, read
+
+FEWEST_FILTERS = 8  # in a group of a convolution; fewer do not repay copying the windows
 
 
-def products_are_exact() -> bool:
-    """False once the user has allowed torch to round the factors of float32 products."""
-    settings: Any = torch.backends.mkldnn
-    return settings.matmul.fp32_precision in ("none", "ieee")
+def has_full_precision(operation: str) -> bool:
+    """False once the user has allowed torch to round the float32 factors of an operation."""
+    return getattr(torch.backends.mkldnn, operation).fp32_precision in ("none", "ieee")
+
+
+def _require_float32(use: Use, operation: str, *operands: Value) -> None:
+    require(all(one.dtype is torch.float32 and 0 not in one.sizes for one in operands))
+    require(use.result.dtype is torch.float32 and has_full_precision(operation))
+    use.assume.conditions.append(Condition(has_full_precision, (operation,)))
 
 
 def contract(
@@ -24,10 +32,7 @@ def contract(
 ) -> Value:
     """The sum of `left * right` over the axes after `sizes`, plus the addend."""
     rank = len(sizes)
-    operands = [left, right] if addend is None else [left, right, addend]
-    require(all(one.dtype is torch.float32 and 0 not in one.sizes for one in operands))
-    require(use.result.dtype is torch.float32 and products_are_exact())
-    use.assume.conditions.append(Condition(products_are_exact, ()))
+    _require_float32(use, "matmul", left, right, *([] if addend is None else [addend]))
     pairs = list(zip(left.sizes, right.sizes))
     require(all((a == 1) == (b == 1) for a, b in pairs[rank:]))
     if all((a == 1) == (b == 1) for a, b in pairs):
@@ -51,3 +56,31 @@ def multiply(use: Use, left: Value, right: Value, addend: Value | None = None) -
     left = left.arrange(axes(left, *[a - 1] * len(rows), *[None] * len(columns), a))
     right = right.arrange(axes(right, *[None] * len(rows), *[b] * len(columns), b - len(columns)))
     return contract(use, left, right, (*batch, *rows, *columns), addend)
+
+
+def convolve(
+    use: Use, x: Tensor, weight: Tensor, sizes: Sizes, groups: int, *options: tuple[int, ...]
+) -> Value:
+    """As `conv1d` or `conv2d` with no bias. The options are steps, paddings and dilations."""
+    count = len(weight.sizes) - 2
+    require(count <= 2 and hint(numel(weight.sizes[2:])) <= MOST_TAPS)
+    require(hint(weight.sizes[0]) >= FEWEST_FILTERS * groups and use.result.is_contiguous())
+    require(coincide(weight, View(weight, weight.sizes, contiguous_strides(weight.sizes)).tensor()))
+    extents = [size + 2 * margin for size, margin in zip(x.sizes[-count:], options[1])]
+    span = sum(extent * stride for extent, stride in zip(extents, x.strides[-count:]))
+    require(use.assume.less(span + numel(extents), 1 << 30))
+
+    def axes(rank: int) -> list[int | None]:
+        """Those of a tensor of that rank as a batch, channels, a height and a width."""
+        outer = [None, *range(rank - count)][-2:]
+        return [*outer, *[None] * (2 - count), *range(rank - count, rank)]
+
+    images, weights = (read(one).arrange(axes(len(one.sizes))) for one in (x, weight))
+    _require_float32(use, "conv", images, weights)
+    placed = axes(len(sizes))
+    full = tuple([1 if axis is None else sizes[axis] for axis in placed])
+    steps, paddings, dilations = ((idle, *own)[-2:] for idle, own in zip((1, 0, 1), options))
+    term = terms.Convolution(
+        x.dtype, full, weights.term, images.term, steps, paddings, dilations, groups
+    )
+    return Value(term).arrange([at for at, axis in enumerate(placed) if axis is not None])

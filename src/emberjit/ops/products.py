@@ -1,7 +1,10 @@
-"""Matrix products, attention, convolution and pooling. The last two stay torch's calls."""
+"""Matrix products, attention, convolution and pooling."""
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 import operator
 from collections.abc import Callable
 
@@ -12,10 +15,13 @@ from emberjit.ir.nodes import Operand
 from emberjit.ir.sizes import Size, hint
 from emberjit.ir.tensors import Tensor
 from emberjit.ops.attention import Attention
-from emberjit.ops.contractions import contract, multiply
+from emberjit.ops.contractions import contract, convolve, multiply
 from emberjit.ops.declarations import New, Use, operation, require
 from emberjit.ops.layouts import numel
-from emberjit.ops.values import Sizes, Value, apply, read
+from emberjit.ops.movement import pad_with_constant
+from emberjit.ops.values import Sizes, Value, apply, iota, maximum, read
+
+MOST_POOLED = 9  # places in a window that a kernel spells out
 
 
 def _product_sizes(use: Use, left: Sizes, right: Sizes) -> Sizes:
@@ -188,13 +194,27 @@ def convolution(
     groups: Operand = 1,
 ) -> New:
     count, batch = _channels(use, x, weight, bias)
-    use.constant(groups)
+    groups = use.constant(groups)
     strides, dilations = use.constants(stride, count), use.constants(dilation, count)
     if padding == "same":
-        return New((*batch, weight.sizes[0], *x.sizes[-count:]))
-    paddings = use.constants(0 if padding == "valid" else padding, count)
-    rows = zip(x.sizes[-count:], weight.sizes[2:], strides, paddings, dilations)
-    return New((*batch, weight.sizes[0], *(_windows(use, *row) for row in rows)))
+        # What does not halve goes at the end, where the last windows reach further.
+        paddings = tuple(
+            [(hint(taps) - 1) * d // 2 for taps, d in zip(weight.sizes[2:], dilations)]
+        )
+        sizes = (*batch, weight.sizes[0], *x.sizes[-count:])
+    else:
+        paddings = use.constants(0 if padding == "valid" else padding, count)
+        rows = zip(x.sizes[-count:], weight.sizes[2:], strides, paddings, dilations)
+        sizes = (*batch, weight.sizes[0], *(_windows(use, *row) for row in rows))
+
+    def formula() -> Value:
+        total = convolve(use, x, weight, sizes, groups, strides, paddings, dilations)
+        if bias is None:
+            return total
+        require(bias.dtype is total.dtype)
+        return total + read(bias).placed(len(batch), len(sizes))
+
+    return New(sizes, formula)
 
 
 @operation("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
@@ -221,6 +241,24 @@ def transposed_convolution(
     return New((*batch, weight.sizes[1] * use.constant(groups), *spatial))
 
 
+def _largest(use: Use, x: Tensor, sizes: Sizes, ceil: bool, *options: tuple[int, ...]) -> Value:
+    """The maximum of each window. The options are taps, steps, paddings and dilations."""
+    taps, steps, paddings, dilations = options
+    require(math.prod(taps) <= MOST_POOLED and use.result.is_contiguous())
+    require(x.dtype.is_floating_point and 0 not in x.sizes)
+    margins = [(margin, margin + (step - 1) * ceil) for margin, step in zip(paddings, steps)]
+    amounts = [amount for pair in reversed(margins) for amount in pair]
+    formula = pad_with_constant.single(use, x, amounts, -math.inf).formula
+    assert formula is not None
+    padded, positions = formula(), [iota(sizes, axis) for axis in range(len(sizes))]
+    outer, inner = positions[: -len(taps)], positions[-len(taps) :]
+    items = []
+    for place in itertools.product(*map(range, taps)):
+        moved = [at * step + k * d for at, step, k, d in zip(inner, steps, place, dilations)]
+        items.append(padded.gather([*outer, *moved], sizes, trusted=True).widen())
+    return functools.reduce(maximum, items).to(x.dtype)
+
+
 def _declare_pooling(count: int) -> None:
     @operation(f"max_pool{count}d")
     def max_pool(
@@ -233,16 +271,17 @@ def _declare_pooling(count: int) -> None:
         ceil_mode: bool = False,
     ) -> New:
         step = kernel_size if stride in (None, (), []) else stride
-        options = (use.constants(o, count) for o in (kernel_size, step, padding, dilation))
+        options = [use.constants(o, count) for o in (kernel_size, step, padding, dilation)]
         spatial = [
             _windows(use, size, kernel, hop, margin, spacing, ceil_mode)
             for size, kernel, hop, margin, spacing in zip(x.sizes[-count:], *options)
         ]
-        return New((*x.sizes[:-count], *spatial))
+        sizes = (*x.sizes[:-count], *spatial)
+        return New(sizes, lambda: _largest(use, x, sizes, ceil_mode, *options))
 
     @operation(f"max_pool{count}d_with_indices")
     def max_pool_with_indices(use: Use, /, *args: Operand, **keywords: Operand) -> list[New]:
-        return [max_pool.single(use, *args, **keywords)] * 2
+        return [New(max_pool.single(use, *args, **keywords).sizes)] * 2
 
     @operation(f"avg_pool{count}d")
     def average_pool(
@@ -257,7 +296,7 @@ def _declare_pooling(count: int) -> None:
     ) -> New:
         use.constant(divisor_override)
         use.fallible = count == 3  # it also wants the input to be as large as the kernel
-        return max_pool.single(use, x, kernel_size, stride, padding, 1, ceil_mode)
+        return New(max_pool.single(use, x, kernel_size, stride, padding, 1, ceil_mode).sizes)
 
     @operation(f"adaptive_avg_pool{count}d")
     def adaptive_average_pool(use: Use, x: Tensor, output_size: Operand) -> New:

@@ -27,7 +27,7 @@ def module_text(kernels: Sequence[AnyKernel], target: Target, *, with_runner: bo
     module = Module(target)
     for number, kernel in enumerate(kernels):
         if isinstance(kernel, ProductKernel):
-            emit_product(module, f"kernel{number}")
+            emit_product(module, f"kernel{number}", kernel)
         else:
             emit_kernel(module, f"kernel{number}", kernel)
     if with_runner:

@@ -8,6 +8,8 @@ It picks one of three forms when it runs.
 | `streams` | few rows, right operand along its rows      | the target's rows | nothing            |
 | `blocks`  | the rest                                    | the target's rows | a block at a time  |
 
+A convolution is a second kernel, of the `blocks` form, whose copy gathers an image's windows.
+
 Copies are on the stack of the thread that uses them. The order of an element's sum depends on the
 sizes and strides alone, so results do not depend on the number of threads.
 """

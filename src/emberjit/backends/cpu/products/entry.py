@@ -4,21 +4,26 @@ from __future__ import annotations
 
 from emberjit.backends.cpu import threads
 from emberjit.backends.cpu.builder import Function, Module
-from emberjit.backends.cpu.products import dots, panels, tiles
-from emberjit.backends.cpu.products.forms import Blocks, Dots, Form, Streams
+from emberjit.backends.cpu.products import dots, panels, tiles, windows
+from emberjit.backends.cpu.products.forms import Blocks, Dots, Form, Streams, Windows
 from emberjit.backends.cpu.products.matrices import Problem, counting, integer, least, most, pieces
+from emberjit.ir.products import ProductKernel
 
 PARALLEL_WORK = 1 << 19  # the multiplications that are worth waking other threads for
 FETCH = 8  # multiplications that take as long as fetching an element that is used only once
 
 
-def emit_product(module: Module, name: str) -> None:
-    """`void name(ptr block)`. A module has room for one."""
+def emit_product(module: Module, name: str, kernel: ProductKernel) -> None:
+    """`void name(ptr block)`."""
     tiles.emit_tiles(module)
-    dots.emit_dots(module)
-    panels.emit_pack(module)
     f = module.function(name, "void", [("ptr", "%block")])
     problem = Problem(f)
+    if kernel.convolves:
+        windows.emit_windows(module)
+        _share_out(f, Windows(problem))
+        return
+    dots.emit_dots(module)
+    panels.emit_pack(module)
     for form in Dots, Streams:
         with f.when(form.suits(problem).name):
             _share_out(f, form(problem))

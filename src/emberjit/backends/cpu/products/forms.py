@@ -1,4 +1,4 @@
-"""The three forms of a product: how each divides the target, and the loops over one part of it."""
+"""The forms of a product: how each divides the target, and the loops over one part of it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from emberjit.backends.cpu.products.matrices import (
     LINE,
     Matrix,
     Operands,
+    Pair,
     Problem,
     counting,
     even_size,
@@ -18,7 +19,9 @@ from emberjit.backends.cpu.products.matrices import (
     pieces,
 )
 from emberjit.backends.cpu.products.panels import pack, panels_on_stack
+from emberjit.backends.cpu.products.windows import pack_windows
 from emberjit.backends.cpu.registers import Register
+from emberjit.ir.products import MOST_TAPS
 
 CACHED = 1 << 16  # floats that stay in the second level of cache
 
@@ -124,25 +127,28 @@ class Blocks(Form):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
+        self.width = tiles.width_of(self.f.target)
+        self.panels = pieces(problem.columns, self.width)
         # An even number of bands spares two threads from copying the same one.
-        is_wide = problem.columns.compare("sgt", self.COLUMNS)
-        half = problem.columns.replace(is_wide, pieces(problem.columns, 2))
-        self.width = even_size(half, self.COLUMNS, tiles.width_of(self.f.target))
-        self.bands = pieces(problem.columns, self.width)
+        bands = pieces(problem.columns, self.COLUMNS)
+        self.bands = ((bands + 1) & -2).replace(bands.compare("eq", 1), 1)
         self.units = pieces(problem.rows, tiles.HEIGHT)
 
     def emit(self, whole: Operands, band: Register, first: Register, last: Register) -> None:
-        f, problem, width = self.f, self.problem, tiles.width_of(self.f.target)
-        whole = whole.at(0, band * self.width)
-        columns = least(problem.columns - band * self.width, self.width)
-        edge, step = columns & -width, even_size(problem.depth, self.DEPTH, 4)
+        f, problem, width = self.f, self.problem, self.width
+        side, end = (
+            (one * self.panels).binary("udiv", self.bands) * width for one in (band, band + 1)
+        )
+        whole, columns = whole.at(0, side), least(end, problem.columns) - side
+        edge, step = columns & -width, self._step()
         panels = panels_on_stack(f, self.DEPTH, self.COLUMNS)
         with counting(f, 0, problem.depth, step) as start:
             block, depth = whole.from_depth(start), least(problem.depth - start, step)
-            pack(panels, block.right, depth, columns)
+            self._pack(panels, block.right, (start, side), (depth, columns))
             is_last = (start + step).compare("sge", problem.depth)
-            following = block.right.at(step, 0).unless(is_last, whole.right.at(0, self.width))
-            ahead = _Prefetcher(following, step, self.width, (last - first) * pieces(edge, width))
+            following = block.right.at(step, 0).unless(is_last, whole.right.at(0, columns))
+            across = pieces(edge, width)
+            ahead = _Prefetcher(following, step, columns, (last - first) * across)
             ahead.skip_if((problem.depth * problem.columns).compare("sle", CACHED))
             with counting(f, first, last) as unit:
                 row = unit * tiles.HEIGHT
@@ -150,11 +156,18 @@ class Blocks(Form):
                 rows = least(problem.rows - row, tiles.HEIGHT)
                 strip = strip._replace(left=self._near(strip.left, row, depth, columns))
                 tile = tiles.full_tile(rows)
-                with counting(f, 0, edge, width) as column:
-                    ahead.advance((unit - first) * pieces(edge, width) + pieces(column, width))
-                    tiles.multiply(tile, strip.at(0, column), rows, depth)
+                with counting(f, 0, across) as panel:
+                    ahead.advance((unit - first) * across + panel)
+                    tiles.multiply(tile, strip.at(0, panel * width), rows, depth)
                 with f.when(edge.compare("ne", columns).name):
                     tiles.multiply_edge(strip.at(0, edge), rows, columns - edge, depth)
+
+    def _step(self) -> Register:
+        """The depth of a block."""
+        return even_size(self.problem.depth, self.DEPTH, 4)
+
+    def _pack(self, panels: Matrix, right: Matrix, corner: Pair, sizes: Pair) -> None:
+        pack(panels, right, *sizes)
 
     def _near(self, left: Matrix, row: Register, depth: Register, columns: Register) -> Matrix:
         """A strip of a transposed left operand is copied: its lines would evict each other."""
@@ -162,7 +175,7 @@ class Blocks(Form):
         copy = Matrix.on_stack(f, self.DEPTH * lanes, 1, lanes)
         pays = integer(f, left.down).compare("eq", 1)
         pays &= integer(f, left.across).compare("sge", self.FAR_APART)
-        pays &= columns.compare("sgt", tiles.width_of(f.target))
+        pays &= columns.compare("sgt", self.width)
         pays &= (row + lanes).compare("sle", self.problem.rows)
         with f.when(pays.name), counting(f, 0, depth) as step:
             copy.at(0, step).store(left.at(0, step).load(lanes))
@@ -170,16 +183,35 @@ class Blocks(Form):
         return left.unless(pays, copy)
 
 
-class _Prefetcher:
-    """Fetches the next block of the right operand in as many portions as this one has tiles."""
+class Windows(Blocks):
+    """Blocks of a convolution, which hold whole channels."""
 
-    def __init__(self, block: Matrix, depth: Register, columns: Register, tiles: Register) -> None:
-        f = depth.function
-        by_columns = integer(f, block.down).compare("eq", 1)
-        stride = integer(f, block.down).replace(by_columns, block.across)
-        self.runs = Matrix(block.address, stride, 1)
-        self.count = depth.replace(by_columns, columns)
-        self.length = columns.replace(by_columns, depth)
+    COLUMNS = 64
+    DEPTH = MOST_TAPS
+
+    def _step(self) -> Register:
+        _, down, across = self.problem.window()
+        taps: Register = down.taps * across.taps
+        channels = self.problem.depth.binary("udiv", taps)
+        return even_size(channels, integer(self.f, self.DEPTH).binary("udiv", taps), 1) * taps
+
+    def _pack(self, panels: Matrix, right: Matrix, corner: Pair, sizes: Pair) -> None:
+        pack_windows(panels, right, corner, sizes)
+
+    def _near(self, left: Matrix, row: Register, depth: Register, columns: Register) -> Matrix:
+        return left
+
+
+class _Prefetcher:
+    """Fetches a matrix into the cache in portions, one with each of some tiles."""
+
+    def __init__(self, matrix: Matrix, rows: Register, columns: Register, tiles: Register) -> None:
+        f = rows.function
+        by_columns = integer(f, matrix.down).compare("eq", 1)
+        stride = integer(f, matrix.down).replace(by_columns, matrix.across)
+        self.runs = Matrix(matrix.address, stride, 1)
+        self.count = rows.replace(by_columns, columns).replace(stride.compare("eq", 0), 0)
+        self.length = columns.replace(by_columns, rows)
         self.portion = pieces(self.count, most(tiles, 1))
 
     def skip_if(self, condition: Register) -> None:

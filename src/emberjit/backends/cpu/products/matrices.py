@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -13,10 +14,12 @@ from emberjit.backends.cpu.accesses import Lanes, Spot
 from emberjit.backends.cpu.builder import Function, Module
 from emberjit.backends.cpu.registers import Register, splat
 from emberjit.backends.cpu.target import Target
-from emberjit.ir.products import BATCH_LOOPS, COLUMNS, DEPTH, LOOPS, ROWS
+from emberjit.ir.products import BATCH_LOOPS, COLUMNS, DEPTH, LOOPS, ROWS, WindowAxis
 
 Count: TypeAlias = Register | int
 """An i64."""
+Pair: TypeAlias = tuple[Register, Register]
+"""Of rows and of columns."""
 
 LINE = 16  # floats in a cache line
 
@@ -206,6 +209,15 @@ class Problem:
         return Operands(
             matrix(0, ROWS, None), matrix(1, ROWS, DEPTH), matrix(2, DEPTH, COLUMNS), addend
         )
+
+    def window(self) -> tuple[Register, Any, Any]:
+        """Of a convolution: the stride between channels, and each `WindowAxis`, in registers."""
+        slots = map(self._slot, itertools.count(LOOPS + 4 * (2 + LOOPS)))
+
+        def axis() -> Any:
+            return WindowAxis._make(itertools.islice(slots, len(WindowAxis._fields)))
+
+        return next(slots), axis(), axis()
 
     def _slot(self, number: int) -> Register:
         pointer = self.f.emit(f"getelementptr i64, ptr %block, i64 {number}")

@@ -45,7 +45,7 @@ def emit_pack(module: Module) -> None:
     )
 
 
-def _column(panels: Matrix, column: Register) -> Matrix:
+def column_of(panels: Matrix, column: Register) -> Matrix:
     """Any column, and those after it in its panel."""
     within = column & (width_of(column.function.target) - 1)
     return panels.at(0, column - within)._replace(across=1).at(0, within)
@@ -59,7 +59,7 @@ def _copy_rows(
     with counting(f, 0, depth) as row, counting(f, 0, whole, width) as column:
         panels.at(row, column).store(source.at(row, column).load(width))
     with counting(f, whole, pieces(columns, width) * width, lanes) as column:
-        mask, copy = first_lanes(f, lanes, (columns - column).name).mask, _column(panels, column)
+        mask, copy = first_lanes(f, lanes, (columns - column).name).mask, column_of(panels, column)
         with counting(f, 0, depth) as row:
             copy.at(row, 0).store(source.at(row, column).load(lanes, mask))
 
@@ -71,7 +71,7 @@ def _transpose(
     width, lanes = width_of(f.target), min(8, lanes_of(f.target))
     with counting(f, 0, pieces(columns, width) * width, lanes) as column:
         sources = [source.at(0, least(column + lane, columns - 1)) for lane in range(lanes)]
-        copy = _column(panels, column)
+        copy = column_of(panels, column)
         with counting(f, 0, depth, 4) as start:
             row = least(start, depth - 4)
             fours = [one.at(row, 0).load(4) for one in sources]
@@ -87,6 +87,6 @@ def _copy_elements(
 ) -> None:
     width = width_of(f.target)
     with counting(f, 0, pieces(columns, width) * width) as column:
-        original, copy = source.at(0, least(column, columns - 1)), _column(panels, column)
+        original, copy = source.at(0, least(column, columns - 1)), column_of(panels, column)
         with counting(f, 0, depth) as row:
             copy.at(row, 0).store(original.at(row, 0).load(1))

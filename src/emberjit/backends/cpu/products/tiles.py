@@ -38,6 +38,9 @@ def _vector_counts(target: Target) -> tuple[int, ...]:
 
 
 def emit_tiles(module: Module) -> None:
+    """Unless another kernel of the module has them already."""
+    if "product.edge" in module.functions:
+        return
     for height in _HEIGHTS:
         for vectors in _vector_counts(module.target):
             _emit_tile(module, height, vectors)
