@@ -1,12 +1,14 @@
 """Distributed programs, as cases for `rank_pair`."""
 
 import contextlib
+import functools
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from rank_pair import Run, assert_replicated
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import DeviceMesh
@@ -81,11 +83,36 @@ def train(run, model, place, hold_back=None):
 def data_parallel(run, place, option):
     model = Branching() if option == "find_unused_parameters" else Network(nn.BatchNorm1d(WIDTH))
     model = run.jit(model) if place == "inside" else model
-    # Buckets follow the order of the first synchronised backward, which after `no_sync` is fused.
-    flags = {} if option == "no_sync" else {option: True, "bucket_cap_mb": 0.002}
-    model = DistributedDataParallel(model, **flags)
+    flags = {} if option == "no_sync" else {option: True}
+    model = DistributedDataParallel(model, bucket_cap_mb=0.002, **flags)
     model = run.jit(model) if place == "around" else model
     yield from train(run, model, place, model.no_sync if option == "no_sync" else None)
+
+
+def reducing_from_hooks(run, owner):
+    """Each gradient is summed as it arrives. One branch has an operation with no rule of ours."""
+    first, left, right, last = Block(), Block(), nn.Linear(WIDTH, WIDTH), Block()
+    parameters = list(nn.ModuleList([first, left, right, last]).parameters())
+    accumulators, order = [get_gradient_edge(parameter).node for parameter in parameters], []
+
+    def reduce(number, *gradients):
+        order.append(number)
+        dist.all_reduce(parameters[number].grad)
+
+    for number, accumulator in enumerate(accumulators):
+        if owner == "node":
+            accumulator.register_hook(functools.partial(reduce, number))
+        else:
+            parameters[number].register_post_accumulate_grad_hook(functools.partial(reduce, number))
+
+    @run.jit
+    def forward(x):
+        hidden = first(x)
+        return last(left(hidden) + right(hidden).logcumsumexp(0)).square().mean()
+
+    for number in run.steps():
+        forward(run.data(number, 4, WIDTH)).backward()
+        yield order, [parameter.grad for parameter in parameters]
 
 
 def fully_sharded(run, place):
@@ -286,12 +313,12 @@ def replicas(name, dtype):
 
 
 def _reader_of(parameter, node):
-    """The node that computes a parameter's gradient."""
+    """The last fused node on the way to a parameter, or True if there is none."""
+    if getattr(node, "variable", None) is parameter:
+        return True
     for child, _ in node.next_functions:
-        if getattr(child, "variable", None) is parameter:
-            return node
         if child is not None and (found := _reader_of(parameter, child)):
-            return found
+            return node if found is True and "Fused" in node.name() else found
     return None
 
 
@@ -309,8 +336,8 @@ def overlap():
     for number in run.steps(3):
         events.clear()
         loss = model(run.data(number, 16, 1024)).sum()
-        first = _reader_of(layers[0].bias, loss.grad_fn)
-        first.register_prehook(lambda grads: events.append("first layer"))
+        if number:
+            first = _reader_of(layers[0].bias, loss.grad_fn)
+            first.register_prehook(lambda grads: events.append("first layer"))
         loss.backward()
-    assert "Fused" in first.name()
     assert events[0] == events[-1] == "bucket" and "first layer" in events

@@ -18,6 +18,11 @@ def test_distributed_data_parallel(pair, place, option):
     pair.call(compare, rank_cases.data_parallel, place, option)
 
 
+@pytest.mark.parametrize("owner", ["node", "parameter"])
+def test_gradients_arrive_in_eagers_order(pair, owner):
+    pair.call(compare, rank_cases.reducing_from_hooks, owner)
+
+
 def test_communication_overlaps_the_backward(pair):
     pair.call(rank_cases.overlap)
 

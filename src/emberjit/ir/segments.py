@@ -107,7 +107,8 @@ class Segment:
     writes: bool = False
     # Entered around the graph, where `__torch_function__` would otherwise see its calls again.
     shield: Callable[[], AbstractContextManager[Any]] | None = None
-    # The calls for which a kernel may stand only if it gives eager's very bits.
+    # Whether there is a process group, and the calls that must then give eager's very bits.
+    has_peers: bool = False
     exact: list[Call] = field(default_factory=list)
     backups: list[Step] = field(default_factory=list)
     rollback: list[Step] = field(default_factory=list)

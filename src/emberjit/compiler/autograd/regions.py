@@ -10,7 +10,9 @@ Regions grow backwards from their outputs, and run in the place of their last ca
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import getitem
 
 from emberjit.compiler.bounds import count
 from emberjit.compiler.selection import tensors_of
@@ -29,6 +31,8 @@ class Region:
     stages: list[Stage] = field(default_factory=list)
     parameters: set[Tensor] = field(default_factory=set)
     parameter_bytes: int = 0
+    # For each input that has one, the alias through which it gets its gradient.
+    gates: dict[Tensor, Tensor] = field(default_factory=dict)
 
     def prepend(self, stage: Stage) -> None:
         self.stages.insert(0, stage)
@@ -55,8 +59,10 @@ def _parameters(stage: Stage) -> set[Tensor]:
     return {t.memory.root for t in stage.targets if t.memory.root.origin is not None}
 
 
-def partition(graph: list[Step | Call], outputs: set[Node]) -> list[Step | Call | Region]:
-    """The graph with each region in the place of its calls."""
+def partition(
+    graph: list[Step | Call], outputs: set[Node], *, gated: bool
+) -> list[Step | Call | Region]:
+    """The graph with each region in the place of its calls, and if `gated` with their gates."""
     steps: list[Step | Call] = []
     for step in graph:
         if not isinstance(step, Call):
@@ -70,9 +76,26 @@ def partition(graph: list[Step | Call], outputs: set[Node]) -> list[Step | Call 
         region = homes.get(position)
         if region not in paying:
             result.append(step)
-        elif region.position == position:
+            continue
+        if gated:
+            result += _gates(region, next(one for one in region.stages if one.call is step))
+        if region.position == position:
             result.append(region)
     return result if paying else list(graph)
+
+
+def _gates(region: Region, stage: Stage) -> Iterator[Call]:
+    """An alias of each input of the segment that this is the region's first stage to use.
+
+    A region's gradients are all ready at once. The engine runs later nodes first, so through
+    these they arrive in eager's order, from which hooks start their collectives.
+    """
+    for x in reversed(stage.targets):
+        if x.origin is not None and x not in region.gates:
+            gate = Tensor(x.dtype, x.device, x.sizes, x.strides, memory=x.memory)
+            gate.requires_grad, region.gates[x] = True, gate
+            call = stage.call
+            yield Call(getitem, (x, ...), {}, call.modes, call.location, (gate,), fallible=False)
 
 
 def _returns_its_argument(call: Call) -> bool:

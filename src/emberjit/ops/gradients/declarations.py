@@ -11,7 +11,8 @@ own declaration gives it. A rule's parameters say what it needs, and so what mus
 
 A rule reads the tensors that eager's reads, no fewer and no more, since changing one of those in
 place is an error. Its result is summed over broadcast axes and given its operand's dtype. One
-rule may serve several operands, and then gives a dict by their names.
+rule may serve several operands, and then gives a dict by their names. Rules are listed in the order
+in which eager's gradients reach the operands.
 """
 
 from __future__ import annotations

@@ -92,9 +92,9 @@ derive(
     when=lambda x, weight: len(weight.sizes) == 2 and 0 not in x.sizes,
     copies=lambda x: _refolded(x=x),
     is_product=True,
+    bias=lambda grad: grad,
     x=lambda grad, weight, x_sizes: (_rows(grad) @ weight).reshape(x_sizes),
     weight=lambda grad, x: _rows(grad).t() @ _rows(x),
-    bias=lambda grad: grad,
 )
 derive(
     products.outer,

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from emberjit.ir.nodes import Constant, Node, Step, nodes_in
+from emberjit.ir.segments import Segment
 from emberjit.ir.tensors import Call, Memory, Tensor
 from emberjit.ir.torch_private import DEFAULT_GROUP
 from emberjit.recorder.table import OPAQUE, TRANSPARENT
@@ -38,22 +39,25 @@ TRANSPARENT.update(
 )
 
 
-def exact_calls(trace: Trace, inputs: Sequence[tuple[Tensor, torch.Tensor]]) -> list[Call]:
+def note_peers(
+    segment: Segment, trace: Trace, inputs: Sequence[tuple[Tensor, torch.Tensor]]
+) -> None:
     """Guard whether there is a process group, and if so find the calls that may be an update's."""
     calls = [step for step in trace.graph if isinstance(step, Call)]
     if not calls:
-        return []
+        return
     namespace, name = DEFAULT_GROUP
     group = trace.step(operator.getitem, (Constant(namespace), name))
     group.name = "the default process group"
     trace.guard(operator.is_ if namespace[name] is None else operator.is_not, group, None)
     if namespace[name] is None:
-        return []
+        return
+    segment.has_peers = True
     parameters = {node.memory for node, real in inputs if isinstance(real, torch.nn.Parameter)}
     others = {node.memory for node, _ in inputs} - parameters
     # An update that is written without `no_grad` tracks gradients too.
     forward = _computed_from(others, trace.graph) - _leading_to(parameters, trace.graph)
-    return [call for call in calls if call not in forward or not _tracks_gradient(call)]
+    segment.exact = [call for call in calls if call not in forward or not _tracks_gradient(call)]
 
 
 def _tracks_gradient(call: Call) -> bool:

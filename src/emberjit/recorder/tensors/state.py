@@ -21,7 +21,7 @@ from emberjit.recorder.history import origin_key
 from emberjit.recorder.ordering import checks_first
 from emberjit.recorder.reasons import LIMITS, Cut, CutBefore, Unmodelled
 from emberjit.recorder.tensors import transactions
-from emberjit.recorder.tensors.distributed import exact_calls
+from emberjit.recorder.tensors.distributed import note_peers
 from emberjit.recorder.tensors.scalars import Scalars
 from emberjit.recorder.tensors.watchers import Effect, Watchers, unwatched
 from emberjit.recorder.tracer import Tracer
@@ -234,7 +234,7 @@ class TensorState:
             ordered = tuple(node.origin for node in nodes)
             apart = self.hidden(transactions.are_disjoint, len(self.written), ordered, spans)
             tracer.trace.guard(*apart)
-        segment.exact = exact_calls(tracer.trace, self.inputs)
+        note_peers(segment, tracer.trace, self.inputs)
         segment.modes = self.entry
         segment.shield = torch_private.DisableOverrides if self.shielded else None
         segment.writes = bool(self.written or self.generators)

@@ -25,7 +25,7 @@ from emberjit.runtime.autograd.routes import Route, Workshop
 
 def with_nodes(segment: Segment, workshop: Workshop) -> Segment:
     """The segment with one call in the place of each region."""
-    parts = partition(segment.graph, rendering.outputs_of(segment))
+    parts = partition(segment.graph, rendering.outputs_of(segment), gated=segment.has_peers)
     graph = [FusedNode(one, workshop).call if type(one) is Region else one for one in parts]
     return replace(segment, graph=graph)  # type: ignore[arg-type]
 
@@ -63,10 +63,11 @@ class FusedNode:
         self.parameters: list[Node] = [*residuals.edges, *others]
         body = Segment([], graph, [], Exit(ExitKind.RETURN, value), modes, writes=True)
         self.forward = rendering.render_body(body, steps, self.parameters)
+        edges = tuple(residuals.edges)
         self.call = replace(
             last,
             function=self.run,
-            args=(tuple(residuals.edges), others),
+            args=(edges, others, tuple(region.gates.get(edge, edge) for edge in edges)),
             keywords={},
             results=(residuals.output,),
             unpacks=False,
@@ -80,12 +81,14 @@ class FusedNode:
         body = Segment([], list(self.calls), [], exit, self.calls[-1].modes, writes=True)
         return rendering.render_body(body, self.calls, self.parameters)
 
-    def run(self, edges: Sequence[torch.Tensor], others: Sequence[Any]) -> Any:
+    def run(
+        self, edges: Sequence[torch.Tensor], others: Sequence[Any], gates: Sequence[torch.Tensor]
+    ) -> Any:
         """The hooks of leaves must run in eager's order, between the steps of the backward."""
         if self.is_plain or torch_private.has_hooked_leaf(edges):
-            return _checked(self._plainly(*edges, *others))
+            return _checked(self._plainly(*gates, *others))
         anchors = [torch_private.anchor(edges[number]) for number in self.anchored]
-        return _apply((self, others, anchors), *edges)
+        return _apply((self, edges, others, anchors), *gates)
 
     def route(self, context: Any) -> Route:
         wanted = torch_private.wanted_edges(context)
@@ -105,8 +108,8 @@ class Fused(torch.autograd.Function):
     """A context's `spent` has the stages whose saved tensors a backward has let go of."""
 
     @staticmethod
-    def forward(context: Any, given: tuple[FusedNode, Any, Any], *edges: torch.Tensor) -> Any:
-        node, others, anchors = given
+    def forward(context: Any, given: tuple[FusedNode, Any, Any, Any], *gates: torch.Tensor) -> Any:
+        node, edges, others, anchors = given
         output, saved, scalars = _checked(node.forward(*edges, *others))
         versions = torch_private.versions_of(saved[: node.residuals.shared])
         context.state = node, saved, versions, scalars, anchors
