@@ -1,5 +1,7 @@
 """Checks replay before the writes that they do not depend on, and counters are read on the host."""
 
+import random
+
 import pytest
 import torch
 from checking import assert_same, observe
@@ -74,3 +76,29 @@ def test_a_counter_that_is_written_in_another_way_is_read_from_its_tensor():
         return first, count.item()
 
     assert agree(advance, lambda n: (torch.tensor(n), torch.ones(3)), [1.0, 2.0, 3.0]).replayed == 2
+
+
+STATEMENTS = [
+    *("large.add_(small[0])", "large[:2].mul_(0.5)", "large[2:4] = small", "small.add_(1)"),
+    *("small.copy_(large[:2])", "small.uniform_(0, 9)", "count += 1", "count.mul_(rate)"),
+    *("count.copy_(small[1])", "other += 1", "small.add_(value, alpha=-count)", "value = small * 2"),
+    *("value = value + large[:2]", "value = value + torch.rand(2)", "value.sub_(count)"),
+    *("value = TABLE[value.long()]", "value = TABLE[small.long()]", "log.append(small.tolist())"),
+    *("rate = 1 / (count.item() - 3)", "rate = 1 / (other.item() - 2)", "large.mul_(rate)"),
+    *("rate = 1 / (large[1].item() - 2)", "log.append(value[value > 2])", "value = small.data"),
+    *("torch._foreach_add_([count, other, large], 1)", "if other.item() > 2: value = value + 1"),
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_mixtures(seed):
+    chance, namespace = random.Random(seed), {"torch": torch, "TABLE": TABLE}
+    lines = ["def program(large, small, count, other, log):", "value, rate = TABLE[:2] + 1, 0.5"]
+    exec("\n ".join([*lines, *chance.choices(STATEMENTS, k=9), "return value, rate"]), namespace)
+
+    def make(numbers):
+        large, small, *counts = map(torch.tensor, numbers)
+        return large.repeat(LARGE), small.repeat(2), *counts, []
+
+    calls = [chance.choices([0.0, 1.0, 1.0, 2.0, 2.0, 3.0, 50.0], k=4) for _ in range(4)]
+    assert agree(namespace["program"], make, [*calls, *calls[::-1]]).recordings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,12 +55,17 @@ class Ranges:
         return [self._nodes[number] for number in found if number != own]
 
 
-def are_disjoint(written: int, tensors: Sequence[Any], spans: Sequence[int]) -> bool:
+def are_disjoint(written: int, tensors: Sequence[Any], spans: tuple[int, ...]) -> bool:
     """Whether each of the first `written` tensors overlaps none of the others."""
     try:
-        starts = list(map(_data_ptr, tensors))
-    except TypeError:
-        starts = list(map(_start, tensors))
+        starts = tuple(map(_data_ptr, tensors))
+    except TypeError:  # there is an array among them
+        starts = tuple(map(_start, tensors))
+    return _are_apart(written, starts, spans)
+
+
+@functools.lru_cache(maxsize=32)  # a loop's tensors keep coming back to the same addresses
+def _are_apart(written: int, starts: tuple[int, ...], spans: tuple[int, ...]) -> bool:
     # Mostly no two overlap at all, and then each range ends before the next begins.
     ends = sorted(map(operator.add, starts, spans))
     if all(map(operator.le, ends, sorted(starts)[1:])):
