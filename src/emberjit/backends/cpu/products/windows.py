@@ -25,6 +25,9 @@ from emberjit.backends.cpu.products.tiles import width_of
 from emberjit.backends.cpu.registers import Register, splat
 
 
+AHEAD = 64  # windows between those being copied and those being fetched into the cache
+
+
 def pack_windows(panels: Matrix, image: Matrix, corner: Pair, sizes: Pair) -> None:
     """A block of the matrix of windows, in whole channels. The last panel is filled with zeros."""
     f = image.address.function
@@ -83,6 +86,7 @@ def _copy_runs(rows: Matrix, image: Matrix, channels: Register, inside: Register
     mask = shuffle(inside, inside.like(False), order)
     with counting(inside.function, 0, channels) as channel:
         run = image.at(channel, 0).load(mask.lanes, mask.name)
+        image.at(channel, AHEAD * gap).prefetch(near=False)
         rows.at(channel, 0).store(pick(run, range(0, mask.lanes, gap)))
 
 
