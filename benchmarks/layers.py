@@ -93,6 +93,13 @@ def inference(model):
     return emberjit.jit(model.eval(), strict=True)
 
 
+def explicit(model):
+    """The layers are told by `training=False`, which must switch their plain modules too."""
+    keywords = {"training": False} if isinstance(model, emberjit.Layer) else {}
+    model.train(bool(keywords))
+    return emberjit.jit(lambda x: model(x, **keywords), strict=True)
+
+
 def training(model):
     def step(x):
         optimizer.zero_grad()
@@ -141,7 +148,7 @@ def main():
     options = parser.parse_args()
     print(f"{'model':6} {'use':10} {'layers (us)':>12} {'modules (us)':>13} {'ratio':>6}")
     for size in options.only.split(","):
-        for use in (inference, training):
+        for use in (inference, explicit, training):
             ours, plain, ratio = measure(size, use, options.seconds)
             print(f"{size:6} {use.__name__:10} {ours * 1e6:12.1f} {plain * 1e6:13.1f} {ratio:6.3f}")
 

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from layer_zoo import Activity, Chain, Dense, Masking, built, mixed
+from layer_zoo import Activity, Chain, Dense, Masking, Tally, built, mixed
 from torch import nn
 from torch.testing import assert_close
 
@@ -49,6 +49,7 @@ def agree(use, make=everything, *, cuts=0, calls=5):
 
 
 @pytest.mark.parametrize("keywords", [{}, {"training": False}, {"mask": X[:, 0] > 0}])
+@torch.no_grad()
 def test_calls(keywords):
     agree(lambda model: lambda x: (model(x, **keywords), model.losses))
 
@@ -108,8 +109,12 @@ def test_training_step():
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
         return step
 
-    jitted = agree(use, cuts=None)
-    assert jitted(X)[1] and "emberjit/layers" not in str(emberjit.explain(jitted))
+    def make():
+        return Chain(Dense(4, "l2", "non_neg"), Activity(), Tally(), nn.Dropout(0.25))
+
+    jitted = agree(use, make, cuts=None)
+    cuts = [line for line in str(emberjit.explain(jitted)).splitlines() if "cut:" in line]
+    assert jitted(X)[1] and all("backward" in line for line in cuts)
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda x: model(x)])

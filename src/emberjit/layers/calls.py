@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from emberjit.bytecode.primitives import natively
 from emberjit.layers import keras_layers
 from emberjit.layers.building import build_for
-from emberjit.layers.losses import needs_visit
+from emberjit.layers.visits import needs_visit
 from emberjit.layers.masks import attach_masks, find_masks
 from emberjit.layers.modes import switched
 from emberjit.layers.nests import leaves, mapped, replaced
@@ -66,11 +66,11 @@ def call_layer(layer: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> A
     scope = open_scope()
     token = CALL.set((training, flowing))
     try:
-        if (
-            is_first
-            or training is not outer_training
-            or (outer is None and (scope is not None or needs_visit(layer)))
-        ):
+        if outer is None:
+            visits = scope is not None or needs_visit(layer, training is not None)
+        else:
+            visits = training is not outer_training and state["_modules"] and needs_visit(layer, True)
+        if visits or is_first:
             outputs = _enter(layer, call, args, keywords, training, outer is None, scope)
         else:
             outputs = call(*args, **keywords)

@@ -9,49 +9,9 @@ from torch import Tensor, nn
 from emberjit.layers.nests import leaves
 from emberjit.layers.scopes import open_scope
 from emberjit.layers.state import LayerState, describe, slots, sort_modules
-from emberjit.recorder.table import models
-from emberjit.recorder.tracer import Tracer
-from emberjit.recorder.values import TRUE, Value
+from emberjit.layers.visits import new_epoch
 
 HIDDEN_FRAMES = True
-
-
-class _Epoch:
-    """`now` is replaced whenever any layer gets a loss or a sublayer."""
-
-    __slots__ = ("now",)
-    now: object
-
-
-_epoch, _ALWAYS = _Epoch(), object()
-_epoch.now = object()
-
-
-def new_epoch() -> None:
-    _epoch.now = object()
-
-
-def needs_visit(layer: LayerState) -> bool:
-    """Whether an outermost call must go over the modules below: for losses, or for Keras's sake.
-
-    Most models never need to, and a compiled call of one would pay for a guard on every module.
-    """
-    state, now = layer.__dict__, _epoch.now
-    if state["_layer_idle_at"] is not now and state["_layer_idle_at"] is not _ALWAYS:
-        layers: list[LayerState] = []
-        keras: list[Any] = []
-        sort_modules(layer, layers, [], keras)
-        is_busy = keras or any(one._layer_losses for one in layers)
-        state["_layer_idle_at"] = _ALWAYS if is_busy else now
-    return state["_layer_idle_at"] is _ALWAYS
-
-
-@models(needs_visit)
-def _asked_by_a_guard(tracer: Tracer, layer: Value) -> Value:
-    """So only the answer is guarded, and what other models do never causes a recording."""
-    if layer.unbuilt or tracer.shadow(Value(_epoch)).written:
-        return TRUE
-    return tracer.load(needs_visit(layer.real), needs_visit, layer.operand)
 
 
 def add_loss(layer: LayerState, loss: Any) -> None:

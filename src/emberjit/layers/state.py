@@ -45,38 +45,29 @@ class LayerState(nn.Module):
     # Whether calls have nothing left to do about building.
     _layer_ready: bool
     _layer_losses: list[Tensor]
-    # The epoch in which nothing below it had losses to clear; see `losses`.
-    _layer_idle_at: object
+    # What `visits` last found below it.
+    _layer_findings: tuple[object, bool, bool]
     _layer_regularizers: list[tuple[str, Any]]
 
 
-TRANSIENT = frozenset(
-    f"_layer_{name}"
-    for name in (
-        "key",
-        "reference",
-        "lock",
-        "building",
-        "ready",
-        "losses",
-        "regularizers",
-        "signature",
-        "idle_at",
-    )
-)
+def _transient(layer: nn.Module) -> dict[str, Any]:
+    return {
+        "_layer_key": object(),
+        "_layer_reference": weakref.ref(layer),
+        "_layer_lock": threading.RLock(),
+        "_layer_building": False,
+        "_layer_ready": False,
+        "_layer_losses": [],
+        "_layer_findings": (None, False, False),
+        "_layer_regularizers": [],
+    }
+
+
+TRANSIENT = frozenset({*_transient(nn.Module()), "_layer_signature"})
 
 
 def renew(layer: LayerState) -> None:
-    vars(layer).update(
-        _layer_key=object(),
-        _layer_reference=weakref.ref(layer),
-        _layer_lock=threading.RLock(),
-        _layer_building=False,
-        _layer_ready=False,
-        _layer_losses=[],
-        _layer_idle_at=None,
-        _layer_regularizers=[],
-    )
+    vars(layer).update(_transient(layer))
 
 
 def describe(layer: Any) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from emberjit.layers.containers import Container, state_in, tracked
 from emberjit.layers.keras_layers import is_keras_layer
-from emberjit.layers.losses import new_epoch
+from emberjit.layers.visits import new_epoch
 from emberjit.layers.penalties import REGULARIZERS, function_for
 from emberjit.layers.scopes import LABEL, open_scope
 from emberjit.layers.state import LayerState, entries, slots, unbuilt, weight_label

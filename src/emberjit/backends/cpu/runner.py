@@ -18,6 +18,7 @@ from emberjit.ir.arrays import address_of
 from emberjit.ir.loops import MAX_SLOTS, Address, Launch, Scalar
 from emberjit.ir.nodes import Guard, Inline, Location, Node, Step
 from emberjit.ir.tensors import Tensor
+from emberjit.ir.torch_private import TENSOR_METHODS
 
 NAME = "run_batch"
 # Below this many instructions, handing over the GIL would cost more than others could gain.
@@ -131,19 +132,19 @@ class Runner:
                 formats += "d" if source.is_float else "q"
                 fields.append(f"{{{number}}}")
                 operands.append(source.value)
-            elif isinstance(source, Tensor) and source.array:
+            elif isinstance(source, Tensor):
+                # Not as a method, which would be looked for among the tensor's own attributes too.
                 formats += "q"
-                fields.append(f"{{{len(sources) + 3}}}({{{number}}})")
+                fields.append(f"{{{len(sources) + (3 if source.array else 4)}}}({{{number}}})")
                 operands.append(source)
             else:
                 formats += "q"
-                fields.append(
-                    f"{{{number}}}." + ("data_ptr()" if isinstance(source, Tensor) else "address")
-                )
+                fields.append(f"{{{number}}}.address")
                 operands.append(source)
         is_brief = sum(BRIEF if one.work is None else one.work for one in launches) < BRIEF
         run = self._holding_gil if is_brief else self._releasing_gil
         kind = Guard if any(launch.fallible for launch in launches) else Step
         template = Inline(f"{{0}}({{1}}, {{2}}({', '.join(fields)}))")
-        arguments = run, program, struct.Struct(formats).pack, *operands, address_of
+        addresses = address_of, TENSOR_METHODS.data_ptr
+        arguments = run, program, struct.Struct(formats).pack, *operands, *addresses
         return kind(template, arguments, late=True, required=True, location=location)
