@@ -78,7 +78,7 @@ class Memory(torch.nn.Module):
         self.seen = TensorMap()
 
     def forward(self, key, x):
-        earlier = self.seen[key - 1] if key - 1 in self.seen else x
+        earlier = self.seen.get(key - 1, x)
         self.seen = self.seen.insert(key, (earlier * self.scale).sin() + x)
         return self.seen[key].square().sum()
 

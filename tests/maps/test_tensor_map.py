@@ -81,7 +81,7 @@ def test_strings_stack_as_a_list():
     ("call", "error", "text"),
     [
         (lambda m: m.lookup("absent"), KeyError, "absent"),
-        (lambda m: m.erase(torch.tensor([4, 5])), KeyError, r"\[4, 5\].*int64"),
+        (lambda m: m.erase(torch.tensor([4, 5])), KeyError, r"\[4, 5\]"),
         (lambda m: m[1.0], KeyError, r"1\..*float64"),
         (lambda m: maps.tensor_map_erase(m, 2, torch.float32), KeyError, "2"),
         (lambda m: maps.tensor_map_lookup(m, 1, torch.int32), TypeError, "int32.*float32"),
@@ -111,10 +111,10 @@ def test_keys_get_no_gradient():
     assert key.grad is None and not table.stack_keys().requires_grad
 
 
-@pytest.mark.parametrize("read", [torch.bfloat16, torch.float64, torch.complex64], ids=str)
+@pytest.mark.parametrize("read", [torch.float16, torch.float64, torch.complex64], ids=str)
 @pytest.mark.filterwarnings("error")
 def test_unread_values_get_zeros_whatever_the_gradient(read):
-    values = [*leaves(1, torch.float16), *leaves(1, torch.complex128), *leaves(1, read)]
+    values = [*leaves(1, torch.bfloat16), *leaves(1, torch.complex128), *leaves(1, read)]
     with torch.autocast("cpu"):
         found = TensorMap(enumerate(values))[2]
     found.backward(torch.full_like(found, torch.inf))
@@ -162,6 +162,12 @@ def test_is_a_pytree():
     tracked = pytree.tree_map(lambda value: value.clone().requires_grad_(), table)
     gradients = torch.autograd.grad(tracked["a"].sum(), pytree.tree_leaves(tracked))
     assert [gradient.tolist() for gradient in gradients] == [[1, 1], [0, 0]]
+
+
+def test_a_lookup_copies_no_more_than_its_value():
+    rows = torch.ones(2, 1000, requires_grad=True).t()
+    table = pytree.tree_map(lambda _: rows[3], TensorMap({1: ONE}))
+    assert table[1].untyped_storage().nbytes() == 8
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

@@ -155,6 +155,8 @@ def run(machine, examples):
         stateful_step_count=25,
         deadline=None,
         derandomize=True,
+        phases=[hypothesis.Phase.generate],  # shrinking through gradcheck takes minutes
+        report_multiple_bugs=False,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     stateful.run_state_machine_as_test(machine, settings=settings)

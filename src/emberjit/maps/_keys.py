@@ -78,12 +78,6 @@ def _unpack(key: Packed) -> torch.Tensor:
     return torch.frombuffer(bytearray(key.elements), dtype=key.dtype).view(key.shape).clone()
 
 
-def show(key: Frozen) -> str:
-    """With the dtype, which torch leaves out of some tensors' text, and which tells keys apart."""
-    text = repr(thaw(key))
-    return text if isinstance(key, str) or "dtype=" in text else f"{text[:-1]}, dtype={key.dtype})"
-
-
 def stack(keys: Sequence[Frozen]) -> torch.Tensor | list[str]:
     if not keys:
         raise ValueError("cannot stack the keys of an empty TensorMap")

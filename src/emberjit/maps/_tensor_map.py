@@ -68,7 +68,7 @@ class TensorMap(Mapping[Any, torch.Tensor]):
     def _value(self, key: Frozen) -> torch.Tensor:
         entry = self._entries.get(key)
         if entry is None:
-            raise KeyError(key if isinstance(key, str) else _keys.show(key))
+            raise KeyError(_keys.thaw(key))
         return entry.value
 
     def _ordered(self) -> dict[Frozen, torch.Tensor]:

@@ -11,21 +11,23 @@ from __future__ import annotations
 
 import torch
 
+from emberjit.ir.torch_private import DisableAutocast
+
 
 def extend(tie: torch.Tensor | None, value: object) -> torch.Tensor | None:
     if not (isinstance(value, torch.Tensor) and value.requires_grad):
         return tie
     with torch.enable_grad():
-        nothing = value.reshape(-1)[:0]
+        # `cat` gives an empty vector a constant gradient, at which a double backward would stop.
+        nothing = value.reshape(-1, 1)[:0]
         nothing = (nothing.real if nothing.is_complex() else nothing).float()
         return nothing if tie is None else nothing + tie.to(nothing.device)
 
 
 def read(value: torch.Tensor, tie: torch.Tensor | None) -> torch.Tensor:
-    """A copy of the value."""
+    """A contiguous copy of the value."""
     is_differentiable = value.is_floating_point() or value.is_complex()
     if tie is None or not (is_differentiable and torch.is_grad_enabled()):
-        return value.clone()
-    if value.is_complex():
-        return torch.view_as_complex(read(torch.view_as_real(value.resolve_conj()), tie))
-    return value.reshape(-1).slice_scatter(tie.to(value), 0, 0, 0).view(value.shape)
+        return value.clone(memory_format=torch.contiguous_format)
+    with DisableAutocast():
+        return torch.cat([value.reshape(-1, 1), tie.to(value)]).view(value.shape)
