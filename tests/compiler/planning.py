@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from emberjit.backends.cpu import Backend
-from emberjit.backends.cpu.target import Target
+from emberjit.backends.cpu.target import Target, host_target, runnable_targets
 from emberjit.compiler import plan
 from emberjit.ir.nodes import Guard, Inline, nodes_in
 from emberjit.ir.tensors import Call
@@ -18,9 +18,22 @@ from emberjit.ir.tensors import Call
 sys.path.insert(0, str(Path(__file__).parents[1] / "ops"))
 from tracing import Cut, Varying, evaluate_operand, holds, trace
 
-__all__ = ["CheckFailed", "Compiled", "Cut", "Varying", "agree", "copy_of"]
+__all__ = ["CheckFailed", "Compiled", "Cut", "Varying", "agree", "copy_of", "tilings"]
 
 TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 2e-5, torch.float64: 1e-11}
+
+
+class _ManyRegisters(Target):
+    """This machine, tiled as one with 32 registers. LLVM spills and splits what does not fit."""
+
+    vector_registers = 32
+
+
+def tilings() -> list[Target]:
+    """The targets that run here, and stand-ins for AVX-512 and NEON."""
+    host = host_target()
+    others = (_ManyRegisters(host.triple, host.cpu, host.features, width) for width in (64, 16))
+    return [*runnable_targets(), *others]
 
 
 class CheckFailed(Exception):

@@ -6,12 +6,12 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from planning import Compiled, agree
+from planning import Compiled, agree, tilings
 
 import emberjit
 from emberjit.backends.cpu import loader
 from emberjit.backends.cpu.cache import module_text
-from emberjit.backends.cpu.target import FOREIGN_TARGETS, runnable_targets
+from emberjit.backends.cpu.target import FOREIGN_TARGETS
 from emberjit.ir.products import ProductKernel
 
 KERNEL = ProductKernel(torch.float32, convolves=True)
@@ -32,11 +32,11 @@ def framed(x):
     return F.pad(x, (1, 2), value=math.nan)[..., 1:-2]
 
 
-@pytest.mark.parametrize("target", runnable_targets(), ids=str)
+@pytest.mark.parametrize("target", tilings(), ids=str)
 def test_random_convolutions(target):
-    chance = random.Random(0)
+    chance = random.Random(target.vector_bytes + target.vector_registers)
     torch.manual_seed(0)
-    for number in range(60):
+    for number in range(30):
         rank, groups = chance.choice((1, 2, 2)), chance.choice((1, 1, 2))
         taps, steps, paddings, dilations = (
             [chance.choice(choices) for _ in range(rank)]
@@ -49,7 +49,7 @@ def test_random_convolutions(target):
             framed(x) if number % 3 == 0 else x,
             whole_numbers(groups * filters, channels, *taps),
         ]
-        args.append(whole_numbers(groups * filters) if number % 10 == 0 else None)
+        args.append(whole_numbers(groups * filters) if number % 15 == 0 else None)
         function = (F.conv1d, F.conv2d)[rank - 1]
         convolved(function, *args, steps, paddings, dilations, groups, target=target)
 

@@ -6,12 +6,12 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from planning import Compiled, Varying, agree
+from planning import Compiled, Varying, agree, tilings
 
 import emberjit
 from emberjit.backends.cpu import loader
 from emberjit.backends.cpu.cache import module_text
-from emberjit.backends.cpu.target import FOREIGN_TARGETS, runnable_targets
+from emberjit.backends.cpu.target import FOREIGN_TARGETS
 from emberjit.ir.products import ProductKernel
 
 KERNEL = ProductKernel(torch.float32)
@@ -48,11 +48,11 @@ def laid_out(chance, *sizes):
     return x
 
 
-@pytest.mark.parametrize("target", runnable_targets(), ids=str)
+@pytest.mark.parametrize("target", tilings(), ids=str)
 def test_random_sizes_and_layouts(target):
-    chance = random.Random(0)
+    chance = random.Random(target.vector_bytes + target.vector_registers)
     torch.manual_seed(0)
-    for _ in range(250):
+    for _ in range(120):
         rows, columns, depth = chance.choice(SIZES), chance.choice(SIZES[1:]), chance.choice(SIZES)
         if chance.random() < 0.25:
             rows, columns, depth = rows % 12 + 1, min(columns, 65), chance.choice((513, 1030, 2049))
@@ -182,7 +182,7 @@ def test_long_sums_are_accurate(function, rows, columns, depth):
     compiled, exact = Compiled(function, a, b), function(a.double(), b.double())
     assert products(compiled) == 1
     # Summed one by one in float32, the error is several times this.
-    assert ((compiled(a, b) - exact) / exact).square().mean().sqrt() < 6e-7
+    assert ((compiled(a, b) - exact) / exact).square().mean().sqrt() < 4e-7
 
 
 def test_results_do_not_depend_on_the_number_of_threads():

@@ -81,7 +81,12 @@ def test_a_counter_that_is_written_in_another_way_is_read_from_its_tensor():
 STATEMENTS = [
     *("large.add_(small[0])", "large[:2].mul_(0.5)", "large[2:4] = small", "small.add_(1)"),
     *("small.copy_(large[:2])", "small.uniform_(0, 9)", "count += 1", "count.mul_(rate)"),
-    *("count.copy_(small[1])", "other += 1", "small.add_(value, alpha=-count)", "value = small * 2"),
+    *(
+        "count.copy_(small[1])",
+        "other += 1",
+        "small.add_(value, alpha=-count)",
+        "value = small * 2",
+    ),
     *("value = value + large[:2]", "value = value + torch.rand(2)", "value.sub_(count)"),
     *("value = TABLE[value.long()]", "value = TABLE[small.long()]", "log.append(small.tolist())"),
     *("rate = 1 / (count.item() - 3)", "rate = 1 / (other.item() - 2)", "large.mul_(rate)"),

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from checking import assert_same
 from suites.gradient_checks import fused_nodes
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import emberjit
 from emberjit.recorder.reasons import LIMITS

@@ -14,11 +14,12 @@ from emberjit.ops.layouts import coincide, contiguous_strides, numel
 from emberjit.ops.values import Sizes, Value, read
 
 FEWEST_FILTERS = 8  # in a group of a convolution; fewer do not repay copying the windows
+_SETTINGS = {name: getattr(torch.backends.mkldnn, name) for name in ("matmul", "conv")}
 
 
 def has_full_precision(operation: str) -> bool:
     """False once the user has allowed torch to round the float32 factors of an operation."""
-    return getattr(torch.backends.mkldnn, operation).fp32_precision in ("none", "ieee")
+    return _SETTINGS[operation].fp32_precision in ("none", "ieee")
 
 
 def _require_float32(use: Use, operation: str, *operands: Value) -> None:

@@ -50,6 +50,8 @@ class Module:
         # Without the last two, LLVM splits 512-bit vectors on processors that prefer narrower ones.
         bits = self.target.vector_bytes * 8
         attributes = f'nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        # A large frame must meet the stack's guard page, not step over it.
+        attributes += ' "probe-stack"="inline-asm"'
         functions = (function.text() for function in self.functions.values())
         return "\n".join([*self._declarations, *functions, f"attributes #0 = {{ {attributes} }}\n"])
 

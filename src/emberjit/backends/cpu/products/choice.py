@@ -7,7 +7,7 @@ from emberjit.ir.products import ProductShape
 
 SMALL = 1 << 21  # multiplications up to which the cost of a call outweighs a better inner loop
 THIN = 32  # rows or columns up to which reading the other operand in place wins
-BROAD = 768  # where every size is past this, the libraries' larger blocks win
+BROAD = 512  # where every size is past this, the libraries' larger blocks win
 LONG = 1 << 14  # a sum from this length on is worth splitting among threads, which libraries do
 
 

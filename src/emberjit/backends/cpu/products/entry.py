@@ -9,7 +9,7 @@ from emberjit.backends.cpu.products.forms import Blocks, Dots, Form, Streams, Wi
 from emberjit.backends.cpu.products.matrices import Problem, counting, integer, least, most, pieces
 from emberjit.ir.products import ProductKernel
 
-PARALLEL_WORK = 1 << 19  # the multiplications that are worth waking other threads for
+PARALLEL_WORK = 1 << 18  # the multiplications that are worth waking other threads for
 FETCH = 8  # multiplications that take as long as fetching an element that is used only once
 
 

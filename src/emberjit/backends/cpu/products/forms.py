@@ -89,7 +89,9 @@ class Dots(Form):
 class Streams(Form):
     """One tile has all the rows, so the right operand is read once, a few rows side by side."""
 
-    DEPTH = 16
+    DEPTH = 16  # rows, which the processor must follow as so many streams
+    NEAR_DEPTH = 64  # for rows so short that they make one stream
+    SHORT = 256
 
     @staticmethod
     def suits(problem: Problem) -> Register:
@@ -106,9 +108,11 @@ class Streams(Form):
         f, problem, width = self.f, self.problem, self.width
         stop = least(last * width, problem.columns)
         edge, tile = stop & -width, tiles.full_tile(problem.rows)
-        panel = panels_on_stack(f, self.DEPTH, width)
-        with counting(f, 0, problem.depth, self.DEPTH) as start:
-            block, depth = whole.from_depth(start), least(problem.depth - start, self.DEPTH)
+        panel = panels_on_stack(f, self.NEAR_DEPTH, width)
+        is_short = integer(f, whole.right.down).compare("sle", self.SHORT)
+        step = integer(f, self.DEPTH).replace(is_short, self.NEAR_DEPTH)
+        with counting(f, 0, problem.depth, step) as start:
+            block, depth = whole.from_depth(start), least(problem.depth - start, step)
             with counting(f, first * width, edge, width) as column:
                 tiles.multiply(tile, block.at(0, column), problem.rows, depth)
             with f.when(edge.compare("ne", stop).name):
@@ -122,7 +126,7 @@ class Blocks(Form):
     stays in the second level of cache while the rows go by, a tile's height at a time."""
 
     COLUMNS = 256
-    DEPTH = 128
+    DEPTH = 128  # also the longest run of additions, which keeps sums accurate
     FAR_APART = 512  # floats
 
     def __init__(self, problem: Problem) -> None:

@@ -24,7 +24,6 @@ from emberjit.backends.cpu.products.panels import column_of
 from emberjit.backends.cpu.products.tiles import width_of
 from emberjit.backends.cpu.registers import Register, splat
 
-
 AHEAD = 64  # windows between those being copied and those being fetched into the cache
 
 
