@@ -21,6 +21,14 @@ def assert_same(expected, actual):
     assert difference(snapshot(expected).tree, snapshot(actual).tree, exact=False) is None
 
 
+def agree(function, make, calls):
+    """Compare on the arguments that `make` gives for each of the calls, and return the counts."""
+    jitted = emberjit.jit(function, strict=True)
+    for call in calls:
+        assert_same(*(observe(f, make(call), lambda: None) for f in (function, jitted)))
+    return emberjit.stats(jitted)
+
+
 def check(function, *args, calls=3, recordings=None, cuts=None, watch=lambda: None):
     """Call on copies of the arguments, and return the jitted function, whose last call replayed."""
     jitted = emberjit.jit(function, strict=True)

@@ -7,18 +7,11 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import assert_same, observe
+from checking import agree, assert_same
 
 from emberjit import jit, stats
 
 TABLE = torch.arange(60.0).view(20, 3)
-
-
-def agree(function, make, calls):
-    jitted = jit(function, strict=True)
-    for call in calls:
-        assert_same(*(observe(f, make(call), lambda: None) for f in (function, jitted)))
-    return stats(jitted)
 
 
 @pytest.mark.parametrize("bad", [20, -21, 2**40, -(2**62)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextvars
 import enum
 import keyword
@@ -22,7 +23,7 @@ from emberjit.recorder.table import PURE, models
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import FALSE, NONE, TRUE, Value, new_object
 
-PURE.add(keyword.iskeyword)
+PURE.update((keyword.iskeyword, bisect.bisect_left, bisect.bisect_right))
 HASHED_BY_IDENTITY.add(vars(enum.Enum)["__hash__"])
 PURE.update((os.fspath, sys.intern, sys.getfilesystemencoding, str.maketrans))
 PURE.update(
