@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -80,6 +81,17 @@ DEFAULT_GROUP: tuple[dict[str, Any], str] = (
     else {"_default_pg": None},
     "_default_pg",
 )
+
+
+def is_checkpointing() -> bool:
+    """Whether saved tensors go to the hook of `torch.utils.checkpoint`'s first forward pass."""
+    hooks = saved_tensor_hooks(True)
+    if not hooks or type(pack := hooks[0]) is not FunctionType:
+        return False
+    return (pack.__module__, pack.__code__.co_qualname) == _CHECKPOINT_HOOK
+
+
+_CHECKPOINT_HOOK = "torch.utils.checkpoint", "_checkpoint_hook.__init__.<locals>.pack_hook"
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -29,6 +29,8 @@ class Trace:
         self.graph: list[Step | Call] = []
         self.locate = locate
         self._final: Consequences | None = None
+        # Set by a call that cannot be undone, and that no check may be moved before.
+        self.is_sealed = False
         self._steps: dict[Hashable, Step] = {}
 
     def commit(self, call: Call) -> None:
@@ -42,7 +44,7 @@ class Trace:
 
     def may_fail(self, step: Step | Call) -> bool:
         """Whether a step could replay before all that cannot be undone."""
-        return self._final is None or not self._final.include(step)
+        return self._final is None or not (self.is_sealed or self._final.include(step))
 
     def step(
         self,

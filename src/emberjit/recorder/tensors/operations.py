@@ -160,8 +160,7 @@ def _operate(
     writes = tuple(map(given.node_for, behaviour.writes))
     roots = [node.memory.root for node in writes if node.memory.root.origin is not None]
     # A write that autograd records changes the input's history, which cannot be put back.
-    tracked = state.modes.grad and any(node.requires_grad for node in given.tensors)
-    if roots and (tracked or not state.can_write(roots)):
+    if roots and (_is_tracked(state, given) or not state.can_write(roots)):
         raise Unmodelled
     try:
         result = function(*given.reals, **given.keyword_reals)
@@ -190,6 +189,10 @@ def _operate(
     if call.unpacks:
         return new_list(values) if type(result) is list else new_tuple(values, type(result))
     return values[0] if values else NONE
+
+
+def _is_tracked(state: TensorState, given: Arguments) -> bool:
+    return state.modes.grad and any(node.requires_grad for node in given.tensors)
 
 
 def _is_unsettled(tracer: Tracer, call: Call, given: Arguments, assumptions: Assumptions) -> bool:
@@ -231,7 +234,10 @@ def _append(
     if call.random and not generators:
         tensors = [node for node in (*call.results, *call.writes) if node is not None]
         generators = [transactions.default_generator(node.device) for node in tensors]
+    # A checkpoint matches what is saved by position, so such a call is made once, and as it is.
+    is_counted = state.watchers.checkpointing and _is_tracked(state, given)
     final = not state.can_undo(roots) or any(generator is None for generator in generators)
+    final |= is_counted
     late = [c for c in assumptions.conditions if any(node.late for node in nodes_in(c.args))]
     afterwards = [c for c in late if not set(after).isdisjoint(nodes_in(c.args))]
     checked = call.fallible or bool(afterwards) or any(isinstance(step, Guard) for step in after)
@@ -244,6 +250,9 @@ def _append(
         trace.commit(call)
     trace.graph += [call, *after]
     tracer.assume(afterwards)
+    if is_counted:
+        call.tracked, trace.is_sealed = None, True
+        trace.graph.append(Step(id, (call.results,), required=True))
     state.written.update(dict.fromkeys(roots))
     for generator in generators:
         is_outside = generator is not None and not getattr(generator, "late", False)

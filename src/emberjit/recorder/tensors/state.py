@@ -237,7 +237,7 @@ class TensorState:
         note_peers(segment, tracer.trace, self.inputs)
         segment.modes = self.entry
         segment.shield = torch_private.DisableOverrides if self.shielded else None
-        segment.writes = bool(self.written or self.generators)
+        segment.writes = bool(self.written or self.generators or tracer.trace.is_sealed)
         graph = tracer.trace.graph = checks_first(tracer.trace.graph)
         checks = [index for index, step in enumerate(graph) if is_check(step)]
         before = (

@@ -16,14 +16,14 @@ Effect = tuple[Callable[..., Any], Sequence[Value]]
 _INTERCEPTED = -1
 
 
-def function_modes() -> int:
+def function_modes(checkpointing: bool = False) -> int:
     """How many there are; negative if something else must see every operation really made."""
     namespace, level = torch_private.FORWARD_AD_LEVEL
     if (
         torch_private.dispatch_mode_count()
         or torch_private.is_transformed()
         or namespace[level] >= 0
-        or torch_private.saved_tensor_hooks(True)
+        or (torch_private.saved_tensor_hooks(True) and not checkpointing)
         or torch.is_anomaly_enabled()
     ):
         return _INTERCEPTED
@@ -45,6 +45,12 @@ class Watchers:
 
     def __init__(self, tracer: Tracer) -> None:
         count = tracer.fix(tracer.load(function_modes(), function_modes))
+        # That hook only counts what autograd saves, so it cannot tell a replay from eager.
+        self.checkpointing = count == _INTERCEPTED and tracer.fix(
+            tracer.load(torch_private.is_checkpointing(), torch_private.is_checkpointing)
+        )
+        if self.checkpointing:
+            count = tracer.fix(tracer.load(function_modes(True), function_modes, True))
         self.intercepted = count == _INTERCEPTED
         self.level = self._entry_level = torch_private.override_level()
         at = torch_private.function_mode_at
