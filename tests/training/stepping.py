@@ -10,6 +10,10 @@ from emberjit.runtime.api import dispatcher_of
 # The first is too large for a write to it to be undone.
 SHAPES = ((130, 130), (7,), (130, 130))
 
+# The first range in a process fills caches and imports, which a recording would have to cut at.
+with torch.profiler.record_function("first"):
+    pass
+
 
 def parameters(shapes=SHAPES, dtype=torch.float32):
     torch.manual_seed(0)
