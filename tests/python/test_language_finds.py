@@ -105,6 +105,15 @@ class Clearing:
         return False
 
 
+class Slotted(abc.ABC):
+    __slots__ = ("slot",)
+
+
+@Slotted.register
+class Claimant:
+    slot = Slotted.slot
+
+
 class Finds(Programs):
     def test_key_that_changes_across_a_native_call():
         table, found = {"a": 1, "b": 2, "c": 3, "d": 4}, []
@@ -215,6 +224,10 @@ class Finds(Programs):
 
     def test_repetition_method_of_bytes_takes_an_index():
         return b"ab".__mul__(Borrower(2)), attempt(b"ab".__mul__, None)
+
+    def test_slot_refuses_a_registered_class():
+        calls = [(Slotted.slot.__set__, 1), (setattr, "slot", 1), (getattr, "slot", None)]
+        return [attempt(function, Claimant(), *args) for function, *args in calls]
 
     def test_operators_on_atoms_that_warn():
         with warnings.catch_warnings(record=True) as caught:

@@ -113,7 +113,7 @@ def bind(tracer: Tracer, attribute: Value, instance: Value | None, owner: type) 
 
 
 def _native_attribute(tracer: Tracer, descriptor: Any, instance: Value) -> Found:
-    if not issubclass(instance.cls, descriptor.__objclass__):
+    if not primitives.is_subtype(instance.cls, descriptor.__objclass__):
         raise Unmodelled
     if descriptor is _CLASS:
         return Value(visible_class(tracer, instance))

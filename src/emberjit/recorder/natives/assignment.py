@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from emberjit.bytecode.primitives import is_subtype
 from emberjit.interpreter.frames import EMPTY
 from emberjit.interpreter.twins import StandIn, protocols
 from emberjit.recorder import classes, fields
@@ -49,7 +50,7 @@ def _set_through(tracer: Tracer, attribute: Value, owner: Value, value: Value) -
     given, method = ([], "__delete__") if value is EMPTY else ([value], "__set__")
     if attribute.cls in fields.DESCRIPTORS:
         descriptor = tracer.fix(attribute)
-        if not issubclass(owner.cls, descriptor.__objclass__):
+        if not is_subtype(owner.cls, descriptor.__objclass__):
             raise Unmodelled
         if not fields.is_readable(descriptor):
             return tracer.apply(getattr(descriptor, method), [owner, *given])

@@ -6,6 +6,7 @@ import functools
 import sys
 import types
 
+from emberjit.bytecode.primitives import is_subtype
 from emberjit.interpreter.twins import protocols
 from emberjit.recorder import fields
 from emberjit.recorder.attributes import bind, finish
@@ -52,7 +53,7 @@ def get_member(tracer: Tracer, member: Value, instance: Value, owner: Value = NO
 
 @models(types.MemberDescriptorType.__set__)
 def set_member(tracer: Tracer, member: Value, instance: Value, value: Value) -> Value:
-    if not issubclass(tracer.type_of(instance), tracer.fix(member).__objclass__):
+    if not is_subtype(tracer.type_of(instance), tracer.fix(member).__objclass__):
         raise Unmodelled
     fields.write(tracer, instance, member.real, value)
     return NONE
