@@ -112,9 +112,20 @@ def test_training_step():
     def make():
         return Chain(Dense(4, "l2", "non_neg"), Activity(), Tally(), nn.Dropout(0.25))
 
+    def plain_step(x):
+        optimizer.zero_grad()
+        linear(x).sum().backward()
+        optimizer.step()
+
+    def cuts(jitted):
+        return {line for line in str(emberjit.explain(jitted)).splitlines() if "cut:" in line}
+
+    linear, plain = nn.Linear(3, 1), emberjit.jit(plain_step)
+    optimizer = torch.optim.SGD(linear.parameters(), momentum=0.5)
+    for _ in range(3):
+        plain(X)
     jitted = agree(use, make, cuts=None)
-    cuts = [line for line in str(emberjit.explain(jitted)).splitlines() if "cut:" in line]
-    assert jitted(X)[1] and all("backward" in line for line in cuts)
+    assert jitted(X)[1] and cuts(jitted) <= cuts(plain)
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda x: model(x)])

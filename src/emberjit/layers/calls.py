@@ -6,7 +6,6 @@ pays for. The usual path reads little, and writes only a context variable that i
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 from typing import Any
 
@@ -19,7 +18,7 @@ from emberjit.layers import keras_layers
 from emberjit.layers.building import build_for
 from emberjit.layers.visits import needs_visit
 from emberjit.layers.masks import attach_masks, find_masks
-from emberjit.layers.modes import switched
+from emberjit.layers.modes import call_in_mode
 from emberjit.layers.nests import leaves, mapped, replaced
 from emberjit.layers.scopes import Substitution, open_scope
 from emberjit.layers.signatures import Signature, by_name, signature_of
@@ -130,7 +129,7 @@ def _enter(
         for _, tensor, _ in entries(layer):
             if tensor not in scope.variables and not nn.parameter.is_lazy(tensor):
                 scope.variables[tensor] = tensor
-    if is_outermost:
+    if is_outermost and (scope is not None or needs_visit(layer, False)):
         for one in layers:
             if scope is not None:
                 scope.losses.pop(one._layer_key, None)
@@ -138,11 +137,11 @@ def _enter(
                 one._layer_losses.clear()
         for one in keras:
             keras_layers.clear_losses(one)
-    if not keras and (training is None or not plain):
-        return call(*args, **keywords)
-    mode = bool(layer.training)
-    with (
-        contextlib.nullcontext() if training is None else switched(plain, mode),
-        keras_layers.keras_call(mode) if keras else contextlib.nullcontext(),
-    ):
-        return call(*args, **keywords)
+
+    def run() -> Any:
+        if not keras:
+            return call(*args, **keywords)
+        with keras_layers.keras_call(layer.training):
+            return call(*args, **keywords)
+
+    return run() if training is None else call_in_mode(plain, bool(training), run)
