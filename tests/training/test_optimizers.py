@@ -184,11 +184,12 @@ def test_an_idle_range_may_outlive_the_call():
         return torch.profiler.record_function("kept").__enter__(), x + 1
 
     jitted = jit(enter, strict=True)
+    leave = jit(lambda scope: scope.__exit__(None, None, None), strict=True)
     for _ in range(3):
         scope, _ = jitted(torch.ones(2))
         assert type(scope.record) is torch.ScriptObject
-        scope.__exit__(None, None, None)
-    assert stats(jitted).replayed == 2
+        leave(scope)
+    assert stats(jitted).replayed == stats(leave).replayed == 2 and not stats(leave).cuts
 
 
 def test_a_whole_step_records_its_forward_pass_once():

@@ -165,6 +165,10 @@ def open_range(name: str) -> Any:
     return torch.ops.profiler._record_function_enter_new(name, None)
 
 
+def close_range(record: Any) -> None:
+    torch.ops.profiler._record_function_exit._RecordFunction(record)
+
+
 def is_profiling() -> bool:
     """The flag covers a profiler that another thread has started for all of them."""
     return torch.autograd.profiler._is_profiler_enabled or torch._C._autograd._profiler_enabled()

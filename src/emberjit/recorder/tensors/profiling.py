@@ -33,21 +33,29 @@ def _require_unwatched(tracer: Tracer) -> None:
         raise Unmodelled
 
 
+def _require_no_profiler(tracer: Tracer) -> None:
+    is_profiling = torch_private.is_profiling
+    if tracer.fix(tracer.load(is_profiling(), is_profiling)):
+        raise Unmodelled
+
+
 def _open(tracer: Tracer, *args: Value) -> Value:
     kinds = [tracer.type_of(arg) for arg in args]
     if kinds not in ([str], [str, str], [str, type(None)]):
         raise Unmodelled
     _require_unwatched(tracer)
-    is_profiling = torch_private.is_profiling
-    if tracer.fix(tracer.load(is_profiling(), is_profiling)):
-        raise Unmodelled
+    _require_no_profiler(tracer)
     return new_object(IdleRange, name=args[0])
 
 
 def _close(tracer: Tracer, *args: Value) -> Value:
-    if [arg.cls for arg in args] != [IdleRange]:
+    kinds = [tracer.type_of(arg) for arg in args]
+    if kinds not in ([IdleRange], [torch.ScriptObject]):
         raise Unmodelled
     _require_unwatched(tracer)
+    if kinds != [IdleRange]:
+        _require_no_profiler(tracer)
+        tracer.effects.append((unwatched, (Value(torch_private.close_range), *args)))
     return NONE
 
 
