@@ -34,7 +34,14 @@ SMOOTH = (
     *("{a}.index_select(-1, torch.tensor([0, 0]))", "torch.mul(*{a}.expand(2, -1, -1))"),
 )
 VIEWS = tuple(view for view in base.VIEWS if "uint8" not in view)
-WRITES = ("{a}.add_({b})", "{a} *= s", "{a}[0] = {k}", "with torch.no_grad(): {a}.add_({b})")
+WRITES = (
+    "{a}.add_({b})",
+    "{a} *= s",
+    "{a}.mul_({b})",
+    "{a}.clamp_(-1, 1)",
+    "{a}[0] = {k}",
+    "with torch.no_grad(): {a}.add_({b})",
+)
 ACTIONS = ("backward", "grad", "grad", "twice", "change", "hook", "retain")
 assert set(WRITES) <= set(base.WRITES)
 

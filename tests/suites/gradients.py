@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_map_only
 import emberjit
 from emberjit.compiler.autograd import regions
 from emberjit.ir.tensors import Call
+from emberjit.ops.declarations import OPERATIONS
 from emberjit.ops.gradients import declarations
 
 EDGES = (0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 3.0, -3.0, 6.0, 20.0, -30.0, 200.0)
@@ -42,6 +43,10 @@ EXTRA = {
     "extra.clamp": lambda x: x.clamp(-1, 1) + x.clamp(min=0.5) + x.clamp(max=0),
     "extra.clamp_min": lambda x: x.clamp_min(1) + x.clamp_max(-1),
     "extra.repeat_interleave": lambda x: x.repeat_interleave(2, 1),
+    "extra.split": lambda x: torch.mul(*x.split(2, 1)) + torch.sub(*x.chunk(2, -1)),
+    "extra.split_with_sizes": lambda x: x.split_with_sizes([1, 2, 1], 1)[1] * 2,
+    "extra.unbind": lambda x: torch.mul(*x.unbind(1)[1:3]),
+    "extra.alias": lambda x: torch.ops.aten.alias(x).conj() * 2,
     "extra.min": lambda x: torch.min(x, x[0]) + torch.max(x, x[1]),
 }
 
@@ -191,9 +196,13 @@ def run_operation(name, info, count, seed, tally):
 
 
 def unused_rules(used):
-    declared = {id(one): one for ones in declarations.DERIVATIVES.values() for one in ones}
-    rules = [next(iter(one.rules.values())) for key, one in declared.items() if key not in used]
-    return [f"{rule.__code__.co_filename}:{rule.__code__.co_firstlineno}" for rule in rules]
+    names = {operation: name for name, operation in OPERATIONS.items()}
+    return [
+        f"{names[operation]}, rule {number + 1}"
+        for operation, derivatives in declarations.DERIVATIVES.items()
+        for number, derivative in enumerate(derivatives)
+        if id(derivative) not in used and operation in names
+    ]
 
 
 def main():
@@ -202,7 +211,7 @@ def main():
         for name, info in chosen(opinfo.operations() | EXTRA, options).items():
             run_operation(name, info, options.samples, options.seed, tally)
     if not options.k and options.shard == "1/1":
-        tally.wrong += [f"never used: the rule at {place}" for place in unused_rules(used)]
+        tally.wrong += [f"never used: {rule}" for rule in unused_rules(used)]
         print(*(line for line in tally.wrong if line.startswith("never")), sep="\n")
     return tally.report()
 

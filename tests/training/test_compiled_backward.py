@@ -374,7 +374,7 @@ def test_autocast(backward_inside):
 
 def test_a_changing_number_is_no_new_trace():
     def scenario(jit):
-        compiled, (x, w) = jit(wave), leaves()
+        compiled, x = jit(wave), leaves()[0]
         return lambda number: torch.autograd.grad(compiled(x, 0.5 + number).sum(), x)
 
     jitted = agree(scenario, calls=12)
@@ -391,3 +391,24 @@ def test_too_many_layouts_still_give_the_right_gradients(monkeypatch):
         return lambda number: torch.autograd.grad(compiled(x, w), (x, w), grad(number))
 
     agree(scenario, calls=4)
+
+
+def test_writes_to_fresh_tensors_stay_inside_one_node():
+    def in_place(x, w):
+        hidden = F.linear(x, w.expand(6, 6))
+        hidden += x
+        hidden.masked_fill_(x.detach() > 1, 0.5)
+        hidden = F.leaky_relu(hidden.mul_(w) * 2, 0.1, inplace=True)
+        return F.relu(hidden + 1, inplace=True).sum()
+
+    jitted = on_wave(lambda f, x, w: torch.autograd.grad(f(x, w), (x, w)), in_place)
+    assert {node.name() for node, _ in jitted(*leaves()).grad_fn.next_functions} == {
+        "torch::autograd::AccumulateGrad"
+    }
+
+
+def test_a_write_to_a_saved_result_inside_raises_eagers_error():
+    def use(compiled, x, w):
+        return "modified by an inplace operation" in error_of(compiled(x, w).backward)
+
+    on_wave(use, lambda x, w: wave(wave(x, w).exp().add_(1), w).sum())

@@ -221,7 +221,7 @@ class _Description:
             return
         if self._is_untracked():
             call.lowering = None if call.random else lower()
-        elif self._tracks_gradient() and not call.writes and self.native.family in OPERATIONS:
+        elif self._tracks_gradient() and self.native.family in OPERATIONS:
             operation, lowering = OPERATIONS[self.native.family], None if call.random else lower()
             call.tracked = Tracked(operation, operands.args, operands.keywords, lowering)
 

@@ -104,7 +104,7 @@ def _summed_to(grad: Traced, sizes: Sizes) -> Traced:
     stretched = [a for a, n in enumerate(sizes, extra) if n == 1 and grad.shape[a] != 1]
     if stretched:
         grad = grad.sum([*range(extra), *stretched], keepdim=True)
-        return grad.view(sizes) if extra else grad  # type: ignore[no-any-return]
+        return grad.view(sizes) if extra else grad
     return grad.sum(list(range(extra))) if extra else grad  # type: ignore[no-any-return]
 
 

@@ -14,11 +14,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import getitem
 
+from typing import Any
+
 from emberjit.compiler.bounds import count
 from emberjit.compiler.selection import tensors_of
 from emberjit.ir.nodes import Node, Step
 from emberjit.ir.tensors import Call, Memory, Tensor
-from emberjit.ops.gradients import Stage, expanded, stage_of
+from emberjit.ops.gradients import Stage, expanded, out_of_place, stage_of
 from emberjit.recorder.reasons import LIMITS
 
 _CRUMB = 64
@@ -69,6 +71,7 @@ def partition(
             steps.append(step)
         elif not _returns_its_argument(step):
             steps += expanded(step)
+    _remove_writes(steps, outputs)
     homes = _Partition(outputs).homes(steps)
     paying = {region for region in set(homes.values()) if region.pays}
     result: list[Step | Call | Region] = []
@@ -96,6 +99,21 @@ def _gates(region: Region, stage: Stage) -> Iterator[Call]:
             gate.requires_grad, region.gates[x] = True, gate
             call = stage.call
             yield Call(getitem, (x, ...), {}, call.modes, call.location, (gate,), fallible=False)
+
+def _remove_writes(steps: list[Step | Call], outputs: set[Node]) -> None:
+    """Those to a tensor that has just been made, and whose version nobody will see."""
+    seen = {node.memory for node in outputs if isinstance(node, Tensor)}
+    seen.update(t.memory for step in steps if isinstance(step, Step) for t in tensors_of(step))
+    last_use: dict[Memory, int] = {}
+    for position, step in enumerate(steps):
+        if not isinstance(step, Call):
+            continue
+        if step.tracked and len(step.writes) == 1 and step.writes[0].memory not in seen:
+            previous = last_use.get(step.writes[0].memory, position)
+            maker: Any = steps[previous]
+            steps[previous], steps[position] = out_of_place(maker, step) or (maker, step)
+        results = [result for result in step.results if result is not None]
+        last_use.update((tensor.memory, position) for tensor in (*tensors_of(step), *results))
 
 
 def _returns_its_argument(call: Call) -> bool:

@@ -11,7 +11,16 @@ from emberjit.ops.gradients import (  # noqa: F401  (importing a family declares
     structure,
 )
 from emberjit.ops.gradients.declarations import Stage, stage_of
-from emberjit.ops.gradients.expansions import copy_of, expanded
+from emberjit.ops.gradients.expansions import copy_of, expanded, out_of_place
 from emberjit.ops.gradients.tape import Tape, Traced, Untraceable
 
-__all__ = ["Stage", "Tape", "Traced", "Untraceable", "copy_of", "expanded", "stage_of"]
+__all__ = [
+    "Stage",
+    "Tape",
+    "Traced",
+    "Untraceable",
+    "copy_of",
+    "expanded",
+    "out_of_place",
+    "stage_of",
+]

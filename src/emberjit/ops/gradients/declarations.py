@@ -179,7 +179,9 @@ def stages_for(call: Call) -> Iterator[Stage]:
 
 def stage_of(call: Call) -> Stage | None:
     """None if the call has no gradient of ours, or none for one of its operands."""
-    stage = None if call.tracked is None or call.random else next(stages_for(call), None)
+    if call.tracked is None or call.random or call.writes:
+        return None
+    stage = next(stages_for(call), None)
     if stage is None or not stage.targets or any(0 in one.sizes for one in stage.results):
         return None
     covered = (*stage.derivative.rules, *_RESULTS)
