@@ -47,6 +47,8 @@ EXTRA = {
     "extra.split_with_sizes": lambda x: x.split_with_sizes([1, 2, 1], 1)[1] * 2,
     "extra.unbind": lambda x: torch.mul(*x.unbind(1)[1:3]),
     "extra.alias": lambda x: torch.ops.aten.alias(x).conj() * 2,
+    "extra.tile": lambda x: x.tile(2) + x.repeat(1, 2) + x.expand_as(x.detach()[None]).tile(1, 2),
+    "extra.max": lambda x: x.max(0).values + x.min(1, keepdim=True).values,
     "extra.min": lambda x: torch.min(x, x[0]) + torch.max(x, x[1]),
 }
 
@@ -158,6 +160,7 @@ def _has_rule(operation, samples):
             jitted(*duplicate(args))
         replays = emberjit.runtime.api.dispatcher_of(jitted).replays
         calls = [c for one in replays for c in one.segment.graph if isinstance(c, Call)]
+        calls = [c for c in calls if not regions._returns_its_argument(c)]
         tracked = [c for c in calls if any(t and t.requires_grad for t in c.results)]
         if tracked and all(declarations.stage_of(p) for c in tracked for p in regions.expanded(c)):
             return True

@@ -412,3 +412,22 @@ def test_a_write_to_a_saved_result_inside_raises_eagers_error():
         return "modified by an inplace operation" in error_of(compiled(x, w).backward)
 
     on_wave(use, lambda x, w: wave(wave(x, w).exp().add_(1), w).sum())
+
+
+@pytest.mark.parametrize("twice", [False, True])
+def test_new_data_is_missed_where_eager_saves_a_view(twice):
+    def scenario(jit):
+        model = network()
+        compiled = jit(model)
+
+        def step(number):
+            x = torch.randn(2, 4, 6, requires_grad=True)
+            total = compiled(x).square().sum()
+            for layer in model[0], model[4], model[6]:
+                layer.weight.data = layer.weight.data * 2
+            (slope,) = torch.autograd.grad(total, x, create_graph=twice)
+            return slope.detach(), twice and torch.autograd.grad(slope.sum(), model[4].weight)
+
+        return step
+
+    agree(scenario, calls=2)

@@ -215,6 +215,15 @@ def anchor(tensor: torch.Tensor) -> torch.Tensor:
     return alias
 
 
+def with_place_of(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """What was once the original's data, at the original's place in the graph."""
+    if original.is_set_to(data):
+        return original
+    alias: torch.Tensor = torch.ops.aten._unsafe_view.default(original, original.shape)
+    alias.data = data
+    return alias
+
+
 def wanted_edges(node: Any) -> tuple[bool, ...] | None:
     """Which of its inputs the running backward needs the gradient of; None for all."""
     return None if _runs_every_node() else tuple(_will_run(one) for one, _ in node.next_functions)

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from emberjit.bytecode.primitives import natively
 from emberjit.layers import keras_layers
 from emberjit.layers.building import build_for
-from emberjit.layers.visits import needs_visit
 from emberjit.layers.masks import attach_masks, find_masks
 from emberjit.layers.modes import call_in_mode
 from emberjit.layers.nests import leaves, mapped, replaced
@@ -24,6 +23,7 @@ from emberjit.layers.scopes import Substitution, open_scope
 from emberjit.layers.signatures import Signature, by_name, signature_of
 from emberjit.layers.state import LayerState, entries, sort_modules, unbuilt
 from emberjit.layers.tracking import excuse_unbuilt
+from emberjit.layers.visits import needs_visit
 
 HIDDEN_FRAMES = True
 # Inside a call: the explicit `training` and `mask`, or None for each.
@@ -68,7 +68,9 @@ def call_layer(layer: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> A
         if outer is None:
             visits = scope is not None or needs_visit(layer, training is not None)
         else:
-            visits = training is not outer_training and state["_modules"] and needs_visit(layer, True)
+            visits = (
+                training is not outer_training and state["_modules"] and needs_visit(layer, True)
+            )
         if visits or is_first:
             outputs = _enter(layer, call, args, keywords, training, outer is None, scope)
         else:

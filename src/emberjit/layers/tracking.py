@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from emberjit.layers.containers import Container, state_in, tracked
 from emberjit.layers.keras_layers import is_keras_layer
-from emberjit.layers.visits import new_epoch
 from emberjit.layers.penalties import REGULARIZERS, function_for
 from emberjit.layers.scopes import LABEL, open_scope
 from emberjit.layers.state import LayerState, entries, slots, unbuilt, weight_label
+from emberjit.layers.visits import new_epoch
 from emberjit.layers.weights import Options, declare, equip, is_equipped, options_of
 
 # An attribute of a plain module: the names of its parameters that a layer has frozen.

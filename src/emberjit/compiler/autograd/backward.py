@@ -102,10 +102,11 @@ def _argument(values: Values, stage: Stage, arriving: list[Traced | None], name:
 def _summed_to(grad: Traced, sizes: Sizes) -> Traced:
     extra = grad.rank - len(sizes)
     stretched = [a for a, n in enumerate(sizes, extra) if n == 1 and grad.shape[a] != 1]
-    if stretched:
-        grad = grad.sum([*range(extra), *stretched], keepdim=True)
-        return grad.view(sizes) if extra else grad
-    return grad.sum(list(range(extra))) if extra else grad  # type: ignore[no-any-return]
+    if extra or stretched:
+        grad = grad.sum([*range(extra), *stretched], keepdim=bool(stretched))
+    if extra and stretched:
+        grad = grad.view(sizes)
+    return grad
 
 
 def with_history(

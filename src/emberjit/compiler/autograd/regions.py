@@ -13,7 +13,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import getitem
-
 from typing import Any
 
 from emberjit.compiler.bounds import count
@@ -99,6 +98,7 @@ def _gates(region: Region, stage: Stage) -> Iterator[Call]:
             gate.requires_grad, region.gates[x] = True, gate
             call = stage.call
             yield Call(getitem, (x, ...), {}, call.modes, call.location, (gate,), fallible=False)
+
 
 def _remove_writes(steps: list[Step | Call], outputs: set[Node]) -> None:
     """Those to a tensor that has just been made, and whose version nobody will see."""

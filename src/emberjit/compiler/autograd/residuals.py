@@ -22,6 +22,7 @@ class Residuals:
     `edges` are the inputs that get a gradient. `saved` has inputs first, `shared` of them; the
     output, if it is needed, comes last. `scalars` are the numbers and sizes that vary; the
     integers among them have `lower_bounds`. `releasing` counts the stages that save something.
+    Eager saves views of the inputs numbered in `viewed`, and so misses a new `.data` of theirs.
     """
 
     def __init__(self, region: Region) -> None:
@@ -42,6 +43,9 @@ class Residuals:
         self.saved = saved
         self.saves_output = self.output in saved
 
+        viewed = {self._base(t) for s in self.stages for t in s.needs if t in self.makers}
+        viewed.update(t for s in self.stages for t in s.needed_among(s.derivative.views))
+        self.viewed = [number for number in range(self.shared) if saved[number] in viewed]
         self.releasing = sum(stage.saves for stage in self.stages)
 
         operands: list[Operand] = [(t.sizes, t.strides) for t in (*used, *self.makers)]
@@ -56,7 +60,7 @@ class Residuals:
 
     def _add(self, stage: Stage) -> None:
         """Where eager may save a copy of an input, the program may then change the input."""
-        for tensor in stage.copied:
+        for tensor in stage.needed_among(stage.derivative.copies):
             if self._base(tensor) not in self.makers:
                 copy = copy_of(stage.call, tensor)
                 self._append(copy)

@@ -38,6 +38,7 @@ class Derivative(NamedTuple):
     when: Rule | None
     widens: bool
     copies: Rule | None
+    views: Rule | None
     is_product: bool
 
 
@@ -50,6 +51,7 @@ def derive(
     when: Rule | None = None,
     widens: bool = False,
     copies: Rule | None = None,
+    views: Rule | None = None,
     is_product: bool = False,
     **rules: Rule | None,
 ) -> None:
@@ -57,12 +59,12 @@ def derive(
 
     `when` says whether the rules cover a call, from its operands as nodes, `is_method` and
     `is_lowered`; the operands are then named as by `like`. With `widens`, 16-bit floats are
-    computed in float32 and rounded once.
-    `copies` names the operands of which eager may save a copy instead. The rules of a
-    product read their tensors from memory, so recomputing one would gain nothing.
+    computed in float32 and rounded once. `copies` names the operands of which eager may save a
+    copy instead, and `views` those of which it saves a view. The rules of a product read their
+    tensors from memory, so recomputing one would gain nothing.
     """
     for operation in operations:
-        derivative = Derivative(like or operation, rules, when, widens, copies, is_product)
+        derivative = Derivative(like or operation, rules, when, widens, copies, views, is_product)
         DERIVATIVES.setdefault(operation, []).append(derivative)
 
 
@@ -143,10 +145,8 @@ class Stage:
         """Whether eager's node would. It makes a tensor of a number that is the `other` operand."""
         return bool(self.needs) or "other" in self._read
 
-    @property
-    def copied(self) -> list[Tensor]:
-        copies = self.derivative.copies
-        names: Collection[str] = self.ask(copies) if copies else ()
+    def needed_among(self, question: Rule | None) -> list[Tensor]:
+        names: Collection[str] = self.ask(question) if question else ()
         return [t for t in dict.fromkeys(self.named[name] for name in names) if t in self.needs]
 
     def replacing(self, old: Tensor, new: Tensor) -> Stage:

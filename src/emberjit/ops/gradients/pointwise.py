@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -130,9 +132,20 @@ derive_like(OPERATIONS["max"], arithmetic.larger, when=lambda other: not _is_num
 derive_like(OPERATIONS["min"], arithmetic.smaller, when=lambda other: not _is_number(other))
 
 
+def _passes_bounds() -> bool:
+    """Whether a gradient passes a clamp exactly at its bound, which changed in torch 2.14."""
+    with torch.inference_mode(False), torch.enable_grad():
+        one = torch.ones((), device="cpu")
+        node: Any = one.clone().requires_grad_().clamp(max=1).grad_fn
+        return bool(node(one))
+
+
+_AT_MOST = operator.le if _passes_bounds() else operator.lt
+
+
 def _between(grad: Traced, x: Traced, min: Operand, max: Operand) -> Any:
-    inside = x >= min if max is None else x <= max if min is None else (x >= min) & (x <= max)
-    return grad.where(inside, 0.0)
+    tests = [_AT_MOST(*pair) for pair in ((min, x), (x, max)) if None not in pair]
+    return grad.where(functools.reduce(operator.and_, tests), 0.0)
 
 
 derive(arithmetic.clamp, when=lambda min, max: _is_number(min) and _is_number(max), x=_between)

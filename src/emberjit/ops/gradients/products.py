@@ -61,6 +61,10 @@ def _refolded(**operands: Tensor) -> list[str]:
     ]
 
 
+def _batched(**operands: Tensor) -> list[str]:
+    return [name for name, tensor in operands.items() if len(tensor.sizes) > 2]
+
+
 def _are_matrices(*tensors: Tensor) -> bool:
     return all(len(t.sizes) > 1 and 0 not in t.sizes for t in tensors)
 
@@ -69,6 +73,7 @@ derive(
     products.matmul,
     when=lambda x, other: _are_matrices(x, other),
     copies=lambda x, other: _refolded(x=x, other=other),
+    views=lambda x, other: _batched(x=x, other=other),
     is_product=True,
     x=lambda grad, other, x_strides: _of_left(grad, other, x_strides),
     other=lambda grad, x, other_strides: _of_right(grad, x, other_strides),
@@ -91,6 +96,7 @@ derive(
     products.linear,
     when=lambda x, weight: len(weight.sizes) == 2 and 0 not in x.sizes,
     copies=lambda x: _refolded(x=x),
+    views=lambda x: ["weight", *_batched(x=x)],
     is_product=True,
     bias=lambda grad: grad,
     x=lambda grad, weight, x_sizes: (_rows(grad) @ weight).reshape(x_sizes),

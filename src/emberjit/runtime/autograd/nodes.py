@@ -112,6 +112,9 @@ class Fused(torch.autograd.Function):
         node, edges, others, anchors = given
         output, saved, scalars = _checked(node.forward(*edges, *others))
         versions = torch_private.versions_of(saved[: node.residuals.shared])
+        for number in node.residuals.viewed:
+            anchors.append(saved[number])
+            saved[number] = saved[number].detach()
         context.state = node, saved, versions, scalars, anchors
         context.spent = frozenset()
         context.set_materialize_grads(False)
@@ -139,18 +142,26 @@ def _backward(context: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | N
     for number in route.shared:
         if torch_private.version_of(saved[number]) != versions[number]:
             _raise_as_modified(saved[number], versions[number])
-    state = (grad, *saved, *output, *scalars)
     if not torch_private.keeps_graph():
         context.spent = spent = context.spent | route.releasing
         if len(spent) == residuals.releasing:
-            context.state = node, [None] * len(saved), versions, scalars, anchors
+            context.state = (
+                node,
+                [None] * len(saved),
+                versions,
+                scalars,
+                anchors[: len(node.anchored)],
+            )
     if grad is None:
         return (None,) * (1 + len(residuals.edges))
     if torch.is_grad_enabled():
         node.is_plain = True
         anchored = {residuals.edges[number]: one for number, one in zip(node.anchored, anchors)}
-        return None, *route.differentiably(state, anchored)
-    return None, *route.run(state)
+        saved = list(saved)
+        for number, original in zip(residuals.viewed, anchors[len(node.anchored) :]):
+            saved[number] = torch_private.with_place_of(original, saved[number])
+        return None, *route.differentiably((grad, *saved, *output, *scalars), anchored)
+    return None, *route.run((grad, *saved, *output, *scalars))
 
 
 def _raise_as_modified(tensor: torch.Tensor, version: int) -> None:
