@@ -10,7 +10,12 @@ SUITES = Path(__file__).with_name("suites")
 
 
 @pytest.mark.parametrize(
-    "command", ["architectures.py --sample 2 --seed 0", "architectures.py --gradients -k decoder.GPT2,encoder.Bert", "libraries.py -k generate_left,custom"]
+    "command",
+    [
+        "architectures.py --sample 2 --seed 0",
+        "architectures.py --gradients -k decoder.GPT2,encoder.Bert",
+        "libraries.py -k generate_left,custom",
+    ],
 )
 def test_sample_agrees_with_eager_and_replays(command):
     suite, *arguments = command.split()

@@ -52,6 +52,8 @@ class Trial:
     def __init__(self, *watched):
         self.watched = tuple(f"{package}." for package in watched)
         self.jitted = []
+        # Functions, as "module:name", that are listed cuts and so may run.
+        self.excused = set()
 
     def jit(self, target):
         self.jitted.append(emberjit.jit(target, strict=True))
@@ -85,7 +87,7 @@ class Trial:
         replayed = sum(new.replayed - old.replayed for old, new in zip(before, after))
         if not calls or replayed < calls:
             raise Failure("unsettled", f"{replayed} of the last {calls} calls replayed")
-        if native:
+        if native := [name for name in native if name not in self.excused]:
             raise Failure("native", f"{native[0]} ran as plain Python")
 
     def settles(self, eager, jitted, *args, **keywords):
