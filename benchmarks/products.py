@@ -1,6 +1,6 @@
 """GFLOP/s of single products, attention and convolutions: jitted, eager, and the machine's peak.
 
-Each figure is the best of several rounds, in which the two take turns, and includes the call's
+Each figure is the best of several rounds, in which the three take turns, and includes the call's
 overhead. Weights "from memory" are a different part of 256 MB at each call, as in a large model.
 """
 
@@ -18,7 +18,7 @@ from emberjit.backends.cpu.builder import Module
 from emberjit.backends.cpu.registers import Register, constant
 from emberjit.backends.cpu.target import host_target
 
-ROUNDS = 9
+ROUNDS = 15
 ROUND_SECONDS = 0.02
 MEMORY = torch.randn(1 << 20).repeat(64)
 
@@ -37,7 +37,7 @@ def best_seconds(*calls):
 
 
 def peak():
-    """GFLOP/s of independent multiply-adds on registers, on all of torch's threads."""
+    """A call that makes independent multiply-adds on registers in every thread, and how many."""
     target, steps, parts = host_target(), 1 << 18, torch.get_num_threads()
     lanes, chains = target.vector_bytes // 4, target.vector_registers * 3 // 4
     module = Module(target)
@@ -51,7 +51,7 @@ def peak():
     threads.parallel_for(module.function("peak"), "part", 0, parts, 0, "null")
     library = loader.load(loader.compile_object(module.text(), target))
     run = ctypes.CFUNCTYPE(None)(library.address("peak"))
-    return 2e-9 * parts * steps * chains * lanes / best_seconds(lambda _: run())[0]
+    return (lambda _, alive=library: run()), parts * steps * chains * lanes
 
 
 def product(form, rows, columns, depth, from_memory=False):
@@ -88,7 +88,7 @@ CASES = [
     (product, "x @ w.T", 512, 512, 128),
     (product, "x @ w", 512, 128, 512),
     (product, "x.T @ g", 128, 512, 512),
-    (product, "x @ w.T", 2048, 2048, 768),
+    (product, "x @ w.T", 512, 2048, 768),
     (attention, 8, 4, 64, 32, True),
     (attention, 1, 12, 256, 64, False),
     (convolution, 1, 64, 56),
@@ -102,11 +102,11 @@ def call_with(function, inputs, number):
 
 
 def main():
-    limit = peak()
+    spin, spins = peak()
     (reading,) = best_seconds(lambda _: MEMORY.sum())
-    print(f"{torch.get_num_threads()} threads, peak {limit:.0f} GFLOP/s,", end=" ")
+    print(f"{torch.get_num_threads()} threads;", end=" ")
     print(f"torch's sum reads {MEMORY.nbytes / reading / 1e9:.0f} GB/s\n")
-    print("| Operation | emberjit | eager | Share of peak |\n|---|---|---|---|")
+    print("| Operation | emberjit | eager | Peak |\n|---|---|---|---|")
     for make, *sizes in CASES:
         name, work, function, inputs = make(*sizes)
         emberjit.reset()
@@ -114,9 +114,10 @@ def main():
         for _ in range(3):
             torch.testing.assert_close(jitted(*inputs[0]), function(*inputs[0]), atol=1e-3, rtol=0)
         calls = (functools.partial(call_with, one, inputs) for one in (jitted, function))
-        ours, theirs = (2e-9 * work / seconds for seconds in best_seconds(*calls))
+        pairs = zip((work, work, spins), best_seconds(*calls, spin))
+        figures = " | ".join(f"{2e-9 * count / seconds:.0f}" for count, seconds in pairs)
         name += "" if emberjit.stats(jitted).kernels else " (left to torch)"
-        print(f"| {name} | {ours:.0f} | {theirs:.0f} | {ours / limit:.0%} |", flush=True)
+        print(f"| {name} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

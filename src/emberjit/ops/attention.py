@@ -4,6 +4,7 @@ kernel works in tiles and never holds all the scores."""
 from __future__ import annotations
 
 import math
+import operator
 from typing import NamedTuple
 
 import torch
@@ -56,6 +57,7 @@ class Attention(NamedTuple):
         scores = scores * number(use.scalar(scale, torch.float64), torch.float32)
         if self.is_causal:
             require(self.mask is None and not use.assume.less(MOST_CAUSAL_KEYS, keys))
+            require(use.assume.holds(operator.lt, 0, scale))  # torch scales its minus infinities
             row, column = (iota(scores.sizes, rank - k).to(torch.int32) for k in (2, 1))
             scores = where(column <= row, scores, -math.inf)
         if self.mask is not None:
