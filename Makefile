@@ -18,7 +18,7 @@ TENSORFLOW_VENV ?= .venv-tensorflow
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: test-python-programs test-architectures test-libraries
+.PHONY: test-examples test-python-programs test-architectures test-libraries
 .PHONY: test-opinfo test-modules test-tensor-programs test-tensorflow
 .PHONY: test test-cpython test-pythons test-all demo lint conformance bench setup
 
@@ -34,6 +34,12 @@ test-cpython: setup
 # The tests that need no torch, on every supported version of Python.
 test-pythons: setup
 	$(BIN)/python tests/suites/pythons.py $(ARGS)
+
+# Fine-tunes the pretrained distilgpt2 beside eager, alone and on two processes.
+test-examples: setup
+	$(BIN)/python examples/fine_tune.py $(ARGS)
+	$(BIN)/python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
+		examples/fine_tune.py $(ARGS)
 
 # transformers' architectures from tiny configurations, with the causes of their cuts.
 test-architectures: setup

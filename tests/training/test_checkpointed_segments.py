@@ -63,6 +63,7 @@ def test_gradients_are_eagers(place, block):
 
 def test_more_operations_make_no_more_cuts():
     counts = []
+    list(gradients(inside(with_an_unused_result, lambda f: f)[1]))  # torch's lazy imports
     for block in (lambda x, index: x.sin(), with_an_unused_result):
         jitted, _ = inside(block, emberjit.jit(strict=True))
         list(gradients(jitted))
