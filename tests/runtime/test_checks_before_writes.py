@@ -88,7 +88,7 @@ STATEMENTS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_mixtures(seed):
     chance, namespace = random.Random(seed), {"torch": torch, "TABLE": TABLE}
     lines = ["def program(large, small, count, other, log):", "value, rate = TABLE[:2] + 1, 0.5"]

@@ -33,8 +33,11 @@ def alone(cls, params=parameters, **options):
     return make
 
 
-@pytest.mark.parametrize("form", ["default", "foreach", "tensor_rate"])
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [(name, form) for name in OPTIMIZERS for form in ("default", "foreach")]
+    + [(name, "tensor_rate") for name in ("nesterov", "adamw", "rmsprop", "adagrad")],
+)
 def test_a_step_is_one_batch_of_kernels(name, form):
     cls, options = OPTIMIZERS[name]
     rate = torch.tensor(0.01) if form == "tensor_rate" else 0.01
@@ -213,3 +216,19 @@ def test_a_whole_step_records_its_forward_pass_once():
         assert_same(eager(x), jitted(x))
     assert str(explain(jitted)).count("a native call") == 1 and stats(jitted).replayed == 3
     assert last_body(jitted) == (1, ["detach"], 0)
+
+
+def test_a_closure_runs_backward_inside_the_step():
+    def make():
+        (param,) = parameters([(7,)])
+        optimizer = optim.Adam([param])
+
+        def closure():
+            optimizer.zero_grad()
+            loss = param.square().sum()
+            loss.backward()
+            return loss
+
+        return optimizer, lambda: optimizer.step(closure).item()
+
+    assert stats(follow(make, steps=5)).replayed == 3

@@ -172,6 +172,8 @@ def _weigh(value: Value) -> None:
 
 
 def _is_worth_keeping(value: Value, size: int) -> bool:
+    if size == 1 and not value.traffic and value.cost < _COSTS["exp"]:
+        return False  # arithmetic on numbers leaves the loop, where a place would tie kernels to it
     if value.cost <= CHEAP:
         return value.traffic >= 2 * size and size > 1
     is_broadcast = value.demand >= 4 * size
