@@ -71,6 +71,18 @@ def test_it_compiles_for_other_processors(target):
     assert ("fmla" if target.is_arm else "zmm" if target.vector_bytes == 64 else "vfmadd") in code
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(257, 300), (1031, 257), (2050, 513)])
+def test_many_blocks(rows, columns):
+    depth = (1 << 21) // (rows * columns)
+    args = whole_numbers(columns), whole_numbers(rows, depth), whole_numbers(depth, columns)
+    multiplied(torch.addmm, *args, exact=True)
+
+
+def test_a_transposed_left_operand_with_distant_columns():
+    left = whole_numbers(130, 600)[:, :45].t()
+    multiplied(torch.mm, left, whole_numbers(130, 70), exact=True)
+
+
 def test_random_batches():
     chance = random.Random(1)
     torch.manual_seed(1)

@@ -122,9 +122,11 @@ class Streams(Form):
 
 
 class Blocks(Form):
-    """A band is some columns. Its part of the right operand is copied a block at a time, which
-    stays in the second level of cache while the rows go by, a tile's height at a time."""
+    """A band is some columns of a slab of rows. Its part of the right operand is copied a block at
+    a time, which stays in the second level of cache while strips of a tile's height go by."""
 
+    TALL = 256  # rows from which threads share out rows first, as the kernels around them do
+    ROWS = 512
     COLUMNS = 256
     DEPTH = 128  # also the longest run of additions, which keeps sums accurate
     FAR_APART = 512  # floats
@@ -135,13 +137,21 @@ class Blocks(Form):
         self.panels = pieces(problem.columns, self.width)
         # An even number of bands spares two threads from copying the same one.
         bands = pieces(problem.columns, self.COLUMNS)
-        self.bands = ((bands + 1) & -2).replace(bands.compare("eq", 1), 1)
-        self.units = pieces(problem.rows, tiles.HEIGHT)
+        self.across = ((bands + 1) & -2).replace(bands.compare("eq", 1), 1)
+        self.strips = pieces(problem.rows, tiles.HEIGHT)
+        is_tall = problem.rows.compare("sge", self.TALL) & bands.compare("ne", 1)
+        slabs = integer(self.f, 1).replace(is_tall, pieces(problem.rows, 2 * self.ROWS) * 2)
+        self.bands, self.units = slabs * self.across, pieces(self.strips, slabs)
 
     def emit(self, whole: Operands, band: Register, first: Register, last: Register) -> None:
         f, problem, width = self.f, self.problem, self.width
+        above, band = (
+            band.binary("udiv", self.across) * self.units,
+            band.binary("urem", self.across),
+        )
+        first, last = first + above, least(last + above, self.strips)
         side, end = (
-            (one * self.panels).binary("udiv", self.bands) * width for one in (band, band + 1)
+            (one * self.panels).binary("udiv", self.across) * width for one in (band, band + 1)
         )
         whole, columns = whole.at(0, side), least(end, problem.columns) - side
         edge, step = columns & -width, self._step()
@@ -151,8 +161,8 @@ class Blocks(Form):
             self._pack(panels, block.right, (start, side), (depth, columns))
             is_last = (start + step).compare("sge", problem.depth)
             following = block.right.at(step, 0).unless(is_last, whole.right.at(0, columns))
-            across = pieces(edge, width)
-            ahead = _Prefetcher(following, step, columns, (last - first) * across)
+            full = pieces(edge, width)
+            ahead = _Prefetcher(following, step, columns, (last - first) * full)
             ahead.skip_if((problem.depth * problem.columns).compare("sle", CACHED))
             with counting(f, first, last) as unit:
                 row = unit * tiles.HEIGHT
@@ -160,8 +170,8 @@ class Blocks(Form):
                 rows = least(problem.rows - row, tiles.HEIGHT)
                 strip = strip._replace(left=self._near(strip.left, row, depth, columns))
                 tile = tiles.full_tile(rows)
-                with counting(f, 0, across) as panel:
-                    ahead.advance((unit - first) * across + panel)
+                with counting(f, 0, full) as panel:
+                    ahead.advance((unit - first) * full + panel)
                     tiles.multiply(tile, strip.at(0, panel * width), rows, depth)
                 with f.when(edge.compare("ne", columns).name):
                     tiles.multiply_edge(strip.at(0, edge), rows, columns - edge, depth)
