@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from emberjit.ir.nodes import Operand
-from emberjit.ir.sizes import hint
 from emberjit.ir.tensors import Tensor
 from emberjit.ops import products
 from emberjit.ops.gradients.declarations import derive
@@ -17,8 +16,6 @@ from emberjit.ops.gradients.tape import Traced
 from emberjit.ops.layouts import contiguous_strides
 from emberjit.ops.values import Sizes
 
-# Past this many keys, whole matrices of scores cost more than torch's kernel, which works in tiles.
-_LONGEST_KEYS = 256
 
 
 def _rows(x: Traced) -> Any:
@@ -109,16 +106,18 @@ derive(
 )
 
 
-def _is_short(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """Only what torch gives to its fused kernel, which saves its operands and its result."""
+def _is_short(query: Tensor, key: Tensor, value: Tensor, is_lowered: bool) -> bool:
+    """Only what torch gives to its fused kernel, which saves its operands and its result.
+
+    The lowering has guarded that all the scores fit in memory.
+    """
     tensors = query, key, value
     return (
         all(len(t.sizes) == 4 and t.strides[-1] == 1 and 0 not in t.sizes for t in tensors)
-        and query.dtype in (torch.float32, torch.float64)
+        and is_lowered
         and query.sizes[:2] == key.sizes[:2] == value.sizes[:2]
         and type(query.sizes[-1]) is int
         and query.sizes[-1] == value.sizes[-1]
-        and hint(key.sizes[-2]) <= _LONGEST_KEYS
     )
 
 
