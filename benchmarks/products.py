@@ -1,6 +1,6 @@
 """GFLOP/s of single products, attention and convolutions: jitted, eager, and the machine's peak.
 
-Each figure is the best of several rounds, in which the three take turns, and includes the call's
+Each figure is the best of several rounds, in which all take turns, and includes the call's
 overhead. Weights "from memory" are a different part of 256 MB at each call, as in a large model.
 """
 
@@ -18,16 +18,17 @@ from emberjit.backends.cpu.builder import Module
 from emberjit.backends.cpu.registers import Register, constant
 from emberjit.backends.cpu.target import host_target
 
-ROUNDS = 15
+ROUNDS = 30
 ROUND_SECONDS = 0.02
 MEMORY = torch.randn(1 << 20).repeat(64)
 
 
-def best_seconds(*calls):
+def best_seconds(calls):
     """For each call. Each is given a number that none has had."""
     best, number = [math.inf] * len(calls), 0
     for _ in range(ROUNDS):
         for which, call in enumerate(calls):
+            call(number - 1)
             first, start = number, time.perf_counter()
             while (spent := time.perf_counter() - start) < ROUND_SECONDS:
                 call(number)
@@ -51,7 +52,8 @@ def peak():
     threads.parallel_for(module.function("peak"), "part", 0, parts, 0, "null")
     library = loader.load(loader.compile_object(module.text(), target))
     run = ctypes.CFUNCTYPE(None)(library.address("peak"))
-    return (lambda _, alive=library: run()), parts * steps * chains * lanes
+    run.library = library  # which must outlive it
+    return (lambda _: run()), parts * steps * chains * lanes
 
 
 def product(form, rows, columns, depth, from_memory=False):
@@ -103,21 +105,22 @@ def call_with(function, inputs, number):
 
 def main():
     spin, spins = peak()
-    (reading,) = best_seconds(lambda _: MEMORY.sum())
-    print(f"{torch.get_num_threads()} threads;", end=" ")
-    print(f"torch's sum reads {MEMORY.nbytes / reading / 1e9:.0f} GB/s\n")
-    print("| Operation | emberjit | eager | Peak |\n|---|---|---|---|")
+    calls, rows = [spin, lambda _: MEMORY.sum()], []
     for make, *sizes in CASES:
         name, work, function, inputs = make(*sizes)
-        emberjit.reset()
         jitted = emberjit.jit(function, strict=True)
         for _ in range(3):
             torch.testing.assert_close(jitted(*inputs[0]), function(*inputs[0]), atol=1e-3, rtol=0)
-        calls = (functools.partial(call_with, one, inputs) for one in (jitted, function))
-        pairs = zip((work, work, spins), best_seconds(*calls, spin))
-        figures = " | ".join(f"{2e-9 * count / seconds:.0f}" for count, seconds in pairs)
-        name += "" if emberjit.stats(jitted).kernels else " (left to torch)"
-        print(f"| {name} | {figures} |", flush=True)
+        calls += (functools.partial(call_with, one, inputs) for one in (jitted, function))
+        rows.append((name if emberjit.stats(jitted).kernels else f"{name} (left to torch)", work))
+    spinning, reading, *seconds = best_seconds(calls)
+    limit = 2e-9 * spins / spinning
+    print(f"{torch.get_num_threads()} threads, peak {limit:.0f} GFLOP/s,", end=" ")
+    print(f"torch's sum reads {MEMORY.nbytes / reading / 1e9:.0f} GB/s\n")
+    print("| Operation | emberjit | eager | Share of peak |\n|---|---|---|---|")
+    for (name, work), *pair in zip(rows, seconds[::2], seconds[1::2]):
+        ours, theirs = (2e-9 * work / one for one in pair)
+        print(f"| {name} | {ours:.0f} | {theirs:.0f} | {ours / limit:.0%} |")
 
 
 if __name__ == "__main__":
