@@ -18,7 +18,7 @@ TENSORFLOW_VENV ?= .venv-tensorflow
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: test-examples test-python-programs test-architectures test-libraries
+.PHONY: test-examples test-python-programs test-architectures test-keras test-libraries
 .PHONY: test-opinfo test-modules test-tensor-programs test-tensorflow
 .PHONY: test test-cpython test-pythons test-all demo lint conformance bench setup
 
@@ -44,6 +44,11 @@ test-examples: setup
 # transformers' architectures from tiny configurations, with the causes of their cuts.
 test-architectures: setup
 	$(BIN)/python tests/suites/architectures.py $(ARGS)
+
+# Keras's built-in layers, then whole models with fit, evaluate, predict and save.
+test-keras: setup
+	$(BIN)/python tests/suites/keras_layers.py $(ARGS)
+	$(BIN)/python -m pytest tests/suites/keras_models.py
 
 # generate, PEFT, diffusers, timm, pydantic, attrs, einops, torchrec and a custom operator.
 test-libraries: $(LIBRARIES_VENV)/libraries.stamp

@@ -2,8 +2,8 @@
 
     python tests/suites/keras_layers.py [--sample 3] [--seed 0] [-k Conv,LSTM] [-v]
 
-Each must agree with eager in its outputs, masks, losses, gradients and variables, and replay at other
-batch sizes with no Python of Keras's running natively, and with no cut but those that are listed.
+Each must agree with eager in its outputs, masks, losses, gradients and variables, and replay at
+other batch sizes with no cut, and no Python of Keras's run natively, but those that are listed.
 """
 
 import copy

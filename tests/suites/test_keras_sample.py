@@ -29,3 +29,8 @@ def test_fit_evaluate_and_predict():
 
 def test_saving(tmp_path):
     keras_models.test_saving_names_the_original_class("subclassed", tmp_path)
+
+
+def test_the_manuals_example_runs():
+    page = Path(__file__).parents[2] / "docs" / "keras.md"
+    exec(page.read_text("utf-8").split("```python")[1].split("```")[0], {})
