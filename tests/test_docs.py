@@ -8,7 +8,9 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/maps.md", "docs/training.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/guide.md", "docs/maps.md", "docs/training.md", "docs/embeddings.md"]
+)
 def test_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks

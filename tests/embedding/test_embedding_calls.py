@@ -3,6 +3,7 @@
 import copy
 import doctest
 import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -154,16 +155,39 @@ def test_bad_settings(options):
 @pytest.mark.parametrize(
     "initializer, message",
     [
-        (lambda table, rows: rows[0], "return a tensor of that shape"),
-        (lambda table, rows: 1 / 0, "division"),
+        (lambda rows: rows[0], "return a tensor of that shape"),
+        (lambda rows: 1 / 0, "division"),
     ],
 )
 def test_a_failing_initializer_evicts_nothing(initializer, message):
-    table = DynamicEmbedding(3, max_size=1, initializer=lambda rows: initializer(table, rows))
+    table = DynamicEmbedding(3, max_size=1, initializer=initializer)
     table.insert(ids(1), torch.ones(1, 3))
     with pytest.raises((ValueError, ZeroDivisionError), match=message):
         table(ids(2))
     assert table.keys().tolist() == [1] and table(ids(1)).tolist() == [[1, 1, 1]]
+
+
+def test_an_initializer_cannot_change_its_table():
+    table = DynamicEmbedding(3, initializer=lambda rows: table.insert(ids(1), rows))
+    with pytest.raises(RuntimeError, match="must not change its table"):
+        table(ids(1))
+    assert table.keys().tolist() == [1]
+
+
+def test_an_interrupt_waits_until_the_table_is_whole(monkeypatch):
+    def interrupted(weight, rows, values, write=weights.write):
+        signal.raise_signal(signal.SIGINT)
+        write(weight, rows, values)
+
+    table = DynamicEmbedding(3, max_size=5, initializer=nn.init.ones_)
+    monkeypatch.setattr(weights, "write", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            table(ids(1))
+    finally:
+        assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert table.state_dict()["ids"].tolist() == [1] and table(ids(1)).all()
 
 
 @pytest.mark.parametrize("initializer", [None, nn.init.uniform_, torch.randn_like])

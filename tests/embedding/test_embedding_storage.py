@@ -52,6 +52,13 @@ def test_pickles_name_nothing_private():
     assert b"emberjit.maps" not in pickle.dumps((table, optim.Adagrad(table.parameters())))
 
 
+def test_a_weight_can_be_saved_by_itself():
+    file = io.BytesIO()
+    torch.save(from_stored().weight, file)
+    file.seek(0)
+    assert torch.equal(torch.load(file, weights_only=True), STORED["weight"])
+
+
 def advance(model, optimizer, steps):
     for step in steps:
         given = torch.randint(60, (10,), generator=torch.Generator().manual_seed(step))

@@ -4,6 +4,7 @@ import copy
 import functools
 
 import pytest
+import recommend_from_stream
 import torch
 from embedding_reference import ids
 from torch import nn, optim
@@ -23,9 +24,9 @@ class Ranker(nn.Module):
 
 
 def training_step(model, optimizers, history, target):
-    loss = model(history, target).square().mean()
-    if not model.items.sparse:
-        loss = loss + 0.01 * model.items.weight.square().sum()
+    """A dense weight is also used directly, both before and after it grows."""
+    weight = torch.ones(2) if model.items.sparse else model.items.weight
+    loss = (weight * 2).sin().sum() + model(history, target).square().mean() + weight.square().sum()
     model.zero_grad()
     loss.backward()
     for optimizer in optimizers:
@@ -85,6 +86,13 @@ def test_a_failed_check_neither_repeats_nor_loses_a_change():
     assert emberjit.stats(jitted).replayed >= 3
 
 
+def test_torch_compile_breaks_its_graph():
+    eager = Ranker()
+    other = torch.compile(copy.deepcopy(eager), backend="eager")
+    for given in torch.arange(24).view(2, 3, 4):
+        torch.testing.assert_close(other(given, given[:, 0]), eager(given, given[:, 0]))
+
+
 def test_other_optimizers_get_no_cut():
     emberjit.DynamicEmbedding(4)
     weight = nn.Parameter(torch.ones(3))
@@ -93,3 +101,7 @@ def test_other_optimizers_get_no_cut():
     for _ in range(3):
         step()
     assert weight.tolist() == [-2] * 3 and emberjit.stats(step).cuts == 0
+
+
+def test_the_example_learns_as_ids_arrive():
+    assert recommend_from_stream.main(steps=40) > 0.9

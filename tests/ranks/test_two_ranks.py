@@ -1,5 +1,6 @@
 """torch.distributed inside and around jitted code, on two processes."""
 
+import embedding_cases
 import pytest
 import rank_cases
 from rank_pair import Pair, compare
@@ -50,3 +51,17 @@ def test_communication_inside_a_function(pair, name):
 )
 def test_replicas_keep_the_same_bits(pair, name, dtype):
     pair.call(rank_cases.replicas, name, dtype)
+
+
+@pytest.mark.parametrize(
+    "sparse, has_head, place", [(True, False, None), (False, True, "step"), (True, True, "around")]
+)
+def test_dynamic_embeddings_in_parallel(pair, sparse, has_head, place):
+    pair.call(embedding_cases.data_parallel, sparse, has_head, place)
+
+
+@pytest.mark.parametrize(
+    "name", ["averaging_by_hand", "wrapping_copies_the_first_rank", "refusals"]
+)
+def test_dynamic_embeddings_agree_or_refuse(pair, name):
+    pair.call(getattr(embedding_cases, name))

@@ -19,8 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from emberjit.ir import torch_private
 from emberjit.maps._embedding import weights
+from emberjit.maps._embedding.changes import changing_state
 from emberjit.maps._embedding.replicas import Action, Meeting, exchange
-from emberjit.maps._embedding.table import OWNER, Table, changing_state
+from emberjit.maps._embedding.table import OWNER, Table
 
 # The attribute of a DistributedDataParallel that lists the modules whose gradients are ours to
 # average. It is copied and pickled along with it.
@@ -50,9 +51,9 @@ def _table_modules(root: nn.Module) -> Iterator[tuple[str, Any]]:
 def _wrap(ddp: DistributedDataParallel, root: nn.Module) -> None:
     ignored = ddp.parameters_to_ignore
     found = {name: module for name, module in _table_modules(root) if name not in ignored}
-    names = {id(module.weight) for module in found.values()}
+    owned = {id(module.weight) for module in found.values()}
     for name, parameter in root.named_parameters(remove_duplicate=False):
-        if id(parameter) in names:
+        if id(parameter) in owned:
             # The reducer spells a parameter of the root with a leading dot.
             ignored.update((name, f".{name}"))
         elif (
@@ -99,14 +100,14 @@ def _copy_first_rank(table: Table, weight: torch.Tensor) -> None:
     table.replica.has_agreed = False
 
 
-def before_lookup(module: nn.Module, table: Table) -> None:
+def before_lookup(table: Table) -> None:
     """Make sure that the gradient will be averaged if DistributedDataParallel promises it."""
     ddp, reducer = torch_private.active_ddp(), _reducers.get(table)
     if ddp is not None and (reducer is None or reducer.ddp() is not ddp):
-        if any(module is one for one in getattr(ddp, _AVERAGED, ())):
+        if any(one._table is table for one in getattr(ddp, _AVERAGED, ())):
             reducer = _Reducer(ddp)
         elif any(
-            module is one and name not in ddp.parameters_to_ignore
+            one._table is table and name not in ddp.parameters_to_ignore
             for name, one in _table_modules(ddp.module)
         ):
             raise _refusal("that was made before the table was put into its module")
@@ -121,7 +122,7 @@ class _Reducer:
         self.ddp = weakref.ref(ddp)
         self._is_due = False
         self._backward = -1
-        self._hooked: set[int] = set()
+        self._hooked: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         for module in getattr(ddp, _AVERAGED):
             _reducers[module._table] = self
         self._hook_weights(ddp)
@@ -129,7 +130,7 @@ class _Reducer:
     def _hook_weights(self, ddp: DistributedDataParallel) -> None:
         for module in getattr(ddp, _AVERAGED):
             if module.weight.requires_grad and id(module.weight) not in self._hooked:
-                self._hooked.add(id(module.weight))
+                self._hooked[id(module.weight)] = module.weight
                 module.weight.register_post_accumulate_grad_hook(self._on_gradient)
 
     def expect_backward(self) -> None:

@@ -1,10 +1,11 @@
-"""The public class. Under `jit` each of its methods is a cut, so none is ever made twice."""
+"""The public class. No segment holds a change to a table, so no retry can repeat one."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, Self
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import nn
@@ -13,10 +14,24 @@ from emberjit.backends.cpu.tables import buckets
 from emberjit.backends.cpu.tables.rows import DTYPES
 from emberjit.ir import torch_private
 from emberjit.maps._embedding import arguments, ddp, lookups, optimizers
-from emberjit.maps._embedding.table import KEYS, OWNER, SEEDS, Initializer, Table, changing_state
+from emberjit.maps._embedding.changes import changing_state
+from emberjit.maps._embedding.table import KEYS, OWNER, SEEDS, Initializer, Table
 from emberjit.recorder.table import opaque
 
 _INT64 = torch.iinfo(torch.int64)
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _uncompiled(method: F) -> F:
+    """Under `jit` a call of the method is a cut, and under torch.compile a graph break."""
+
+    @opaque
+    def call(*args: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(method)(*args, **keywords)  # type: ignore[no-untyped-call]
+        return method(*args, **keywords)
+
+    return cast(F, functools.wraps(method)(call))
 
 
 class DynamicEmbedding(nn.Module):
@@ -45,7 +60,7 @@ class DynamicEmbedding(nn.Module):
 
     weight: nn.Parameter
 
-    @opaque
+    @_uncompiled
     def __init__(
         self,
         dim: int,
@@ -86,14 +101,14 @@ class DynamicEmbedding(nn.Module):
     def padding_id(self) -> int | None:
         return self._table.index.padding_id
 
-    @opaque
+    @_uncompiled
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """The rows of ids of any shape, in a new last dimension."""
         flat = arguments.flat_integers("ids", ids)
         with self._using() as weight:
             return lookups.look_up(*self._rows_of(weight, flat), tuple(ids.shape))
 
-    @opaque
+    @_uncompiled
     def bag(
         self,
         ids: torch.Tensor,
@@ -114,7 +129,7 @@ class DynamicEmbedding(nn.Module):
             bags = arguments.bags(ids, offsets, mode, per_sample_weights, weight)
             return lookups.pool(*self._rows_of(weight, flat), bags)
 
-    @opaque
+    @_uncompiled
     def insert(self, ids: torch.Tensor, rows: torch.Tensor) -> None:
         """Set the rows of ids, old or new, in either mode. Of two for one id the last wins.
 
@@ -130,7 +145,7 @@ class DynamicEmbedding(nn.Module):
         with self._using() as weight:
             self._table.insert(weight, flat, values)
 
-    @opaque
+    @_uncompiled
     def erase(self, ids: torch.Tensor) -> None:
         """Forget those of the ids that are present, with their gradients and optimizer state.
 
@@ -144,7 +159,7 @@ class DynamicEmbedding(nn.Module):
         with self._using() as weight:
             self._table.erase(weight, flat)
 
-    @opaque
+    @_uncompiled
     def contains(self, ids: torch.Tensor) -> torch.Tensor:
         """Whether each id has a row. This is not a use of it.
 
@@ -155,7 +170,7 @@ class DynamicEmbedding(nn.Module):
         with self._using():
             return (self._table.find(flat) >= 0).view(ids.shape).to(ids.device)
 
-    @opaque
+    @_uncompiled
     def keys(self) -> torch.Tensor:
         """All ids, in the order of their rows.
 
@@ -165,7 +180,7 @@ class DynamicEmbedding(nn.Module):
         with self._using() as weight:
             return self._table.index.keys().to(weight.device)
 
-    @opaque
+    @_uncompiled
     def __len__(self) -> int:
         with self._table.lock:
             return len(self._table.index)
@@ -206,7 +221,7 @@ class DynamicEmbedding(nn.Module):
         self, weight: torch.Tensor, ids: torch.Tensor
     ) -> tuple[lookups.Source, torch.Tensor]:
         table = self._table
-        ddp.before_lookup(self, table)
+        ddp.before_lookup(table)
         if self.training:
             rows, ticket = table.use(weight, ids, self.initializer)
         else:
@@ -220,13 +235,13 @@ class DynamicEmbedding(nn.Module):
         if not recurse and (stand_in := ddp.stand_in_for(self)) is not None:
             yield "stand_in", stand_in
 
-    @opaque
+    @_uncompiled
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         with self._table.lock:
             super()._save_to_state_dict(destination, prefix, keep_vars)
             destination.update({prefix + key: one for key, one in self._table.dump().items()})
 
-    @opaque
+    @_uncompiled
     def _load_from_state_dict(
         self,
         state_dict: Any,
@@ -247,7 +262,7 @@ class DynamicEmbedding(nn.Module):
             if stored:
                 self._load(stored, local_metadata.get("assign_to_params_buffers", False))
         except ValueError as error:
-            error_msgs.append(f"cannot load the DynamicEmbedding {prefix[:-1]!r}: {error}")
+            error_msgs.append(f"cannot load the DynamicEmbedding of {prefix}weight: {error}")
         # torch runs the hooks and loads what a subclass has added.
         state_dict[prefix + "weight"] = self.weight
         super()._load_from_state_dict(

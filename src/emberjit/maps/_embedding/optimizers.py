@@ -20,9 +20,10 @@ from torch.optim.optimizer import (
 
 from emberjit.ir import torch_private
 from emberjit.maps._embedding import weights
+from emberjit.maps._embedding.changes import changing_state
 from emberjit.maps._embedding.index import Index
 from emberjit.maps._embedding.stretching import stretch
-from emberjit.maps._embedding.table import OWNER, Table, changing_state
+from emberjit.maps._embedding.table import OWNER, Table
 from emberjit.recorder.table import opaque
 
 # Stored in optimizers' state dicts.
@@ -106,7 +107,7 @@ def _catch_up(optimizer: Optimizer) -> None:
                 _update_history(optimizer, weight, change)
             else:
                 _update_state(optimizer, group, weight, change)
-        state.update(note)
+            state.update(note)
 
 
 class _Change:

@@ -6,15 +6,16 @@ one that raises has changed nothing.
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from emberjit.backends.cpu.tables import buckets, recency
 from emberjit.maps._embedding import weights
+from emberjit.maps._embedding.changes import changing_state
 from emberjit.maps._embedding.index import KEYS as INDEX_KEYS
 from emberjit.maps._embedding.index import Index
 from emberjit.maps._embedding.replicas import Action, Replica
@@ -27,13 +28,6 @@ KEYS = (*INDEX_KEYS, "seed")
 OWNER = "_emberjit_table"
 """The attribute by which a weight leads to its table."""
 SEEDS = 1 << 62
-
-
-@contextlib.contextmanager
-def changing_state() -> Iterator[None]:
-    """What is made here outlives the caller's modes."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
 
 
 class Table:
@@ -51,8 +45,8 @@ class Table:
         self.lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A weight that is pickled leaves its table behind."""
-        return bool, ()
+        """A pickled weight leaves its table behind, for something that `weights_only` admits."""
+        return OrderedDict, ()
 
     def use(
         self, weight: torch.Tensor, ids: torch.Tensor, initializer: Initializer | None
@@ -111,8 +105,10 @@ class Table:
             if self.index is not index or before != (index.length, index.generation):
                 raise RuntimeError("a DynamicEmbedding's initializer must not change its table")
             self.growth.lengthen(weight, index.make_room(len(new) - len(evicted)))
-            self._release(weight, evicted)
+            if evicted.numel():
+                self._release(weight, evicted)
             given = index.add(new)
+            index.touch(given)
             if values is not None:
                 weights.write(weight, given, values)
                 self.seed = (self.seed + 1) % SEEDS
@@ -159,10 +155,9 @@ class Table:
         if result is None:
             result = blank
         if not isinstance(result, torch.Tensor) or result.shape != shape or result.is_sparse:
-            found = tuple(result.shape) if isinstance(result, torch.Tensor) else type(result)
             raise ValueError(
                 f"the initializer must fill its argument, or return a tensor of that shape,"
-                f" {shape}, but returned {found}"
+                f" {shape}, but returned {_described(result)}"
             )
         return result.to("cpu", weight.dtype).contiguous()
 
@@ -170,27 +165,36 @@ class Table:
         return self.index.dump() | {"seed": torch.tensor(self.seed, device="cpu")}
 
     def restore(self, stored: Mapping[str, Any], length: int) -> None:
-        """Take over a `dump`, or raise ValueError."""
-        seed = stored["seed"]
-        if not isinstance(seed, torch.Tensor) or seed.dtype != torch.int64 or seed.numel() != 1:
-            raise ValueError("'seed' is not one int64")
+        """Take over a `dump`, for a weight that has its rows already."""
         with changing_state():
-            self.index, self.seed = self.index.restored(stored, length), int(seed) % SEEDS
-        self.loads += 1
-        self.step.end()
-        self.replica.has_agreed = False
+            self.index, self.seed = self._checked(stored, length)
 
     def load(self, weight: torch.Tensor, stored: Mapping[str, Any], rows: object) -> None:
         """Take over a `dump` and the rows of its weight, or raise ValueError."""
         if not isinstance(rows, torch.Tensor) or rows.shape[1:] != weight.shape[1:]:
-            found = tuple(rows.shape) if isinstance(rows, torch.Tensor) else type(rows)
             raise ValueError(
-                f"'weight' must have rows of {weight.shape[1]} numbers, but is {found}"
+                f"'weight' must have rows of {weight.shape[1]} numbers, but is {_described(rows)}"
             )
         with changing_state():
+            checked = self._checked(stored, len(rows))
             contents = zeros(tuple(rows.shape), weight.dtype, weight.device).copy_(rows)
-            self.restore(stored, len(rows))
             self.growth.replace(weight, contents)
+            self.index, self.seed = checked
+            self.loads += 1
+            self.step.end()
+            self.replica.has_agreed = False
+
+    def _checked(self, stored: Mapping[str, Any], length: int) -> tuple[Index, int]:
+        seed = stored["seed"]
+        if not isinstance(seed, torch.Tensor) or seed.dtype != torch.int64 or seed.numel() != 1:
+            raise ValueError("'seed' is not one int64")
+        return self.index.restored(stored, length), int(seed) % SEEDS
+
+
+def _described(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"
 
 
 def _require_own(weight: torch.Tensor, *, changes_ids: bool = False) -> None:

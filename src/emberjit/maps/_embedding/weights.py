@@ -77,7 +77,7 @@ class Growth:
         self._checked: weakref.ref[torch.Tensor] | None = None
 
     def open(self, lookup: object, weight: torch.Tensor) -> None:
-        self._open[lookup] = len(weight)
+        self._open[lookup] = weight.shape[0]
 
     def close(self, lookup: object) -> None:
         if not torch_private.keeps_graph():

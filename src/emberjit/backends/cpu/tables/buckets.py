@@ -15,17 +15,17 @@ from contextlib import contextmanager
 
 import torch
 
-from emberjit.backends.cpu.registers import Register
-from emberjit.backends.cpu.tables.routines import Array, Code, Place, routine
+from emberjit.backends.cpu.registers import Register, splat
+from emberjit.backends.cpu.tables.routines import AHEAD, Array, Code, Place, routine
 
 ABSENT, PADDING = -1, -2
 """What `find` gives in place of a row."""
 SLOTS = 5
 WORDS = 8
-"""The width of an int64 tensor of buckets."""
+"""The width of an int64 tensor of buckets, which has at least one."""
 MOST_ROWS = (1 << 31) - 2
 
-_GRAIN = 4096
+_GRAIN, _BATCH = 4096, 512
 # Nobody who supplies ids can choose ones that share a bucket.
 _SALT = secrets.randbits(63)
 
@@ -34,7 +34,7 @@ def find(buckets: torch.Tensor, ids: torch.Tensor, padding: int | None) -> tuple
     """The row of each id, and how many are ABSENT."""
     rows = torch.empty_like(ids)
     given = buckets, _SALT, ids, rows, padding or 0
-    return rows, _find(*given, over=len(ids), grain=_GRAIN, pads=padding is not None)
+    return rows, _find(*given, over=ids.numel(), grain=_GRAIN, pads=padding is not None)
 
 
 def absent_once(ids: torch.Tensor, rows: torch.Tensor, absent: int) -> torch.Tensor:
@@ -84,15 +84,37 @@ def _probing(
         yield step.replace(step.compare("sge", table.length), step - table.length), stop_if
 
 
-def _mark_in(buckets: Array, bucket: Register, id_: Register) -> Register:
-    """The id's mark, or zero. An empty slot may hold any id, since its mark adds nothing."""
-    found = id_.named("0", torch.int32)
-    for slot in range(SLOTS):
-        differs = buckets.at(bucket, slot).get().compare("ne", id_)
-        mark = _field(buckets, bucket, slot).get()
-        # A mask, because the code generator would turn a choice of a load into a branch.
-        found = found | mark & differs.convert("zext", torch.int32) - 1
-    return found.convert("zext", torch.int64)
+def _bits(lanes: Register) -> Register:
+    f = lanes.function
+    packed = f.emit(f"bitcast {lanes.typed} to i{lanes.lanes}")
+    return Register(f, torch.int64, 1, f.emit(f"zext i{lanes.lanes} {packed} to i64"))
+
+
+def _first_slot(bits: Register) -> Register:
+    """Or SLOTS, if no slot's bit is set."""
+    arguments = [("i64", (bits | 1 << SLOTS).name), ("i1", "true")]
+    return bits.named(bits.function.call("i64", "llvm.cttz.i64", arguments))
+
+
+def _free_slots(buckets: Array, bucket: Register) -> Register:
+    """As bits. The vector ends with the bucket, and so starts two lanes before the marks."""
+    return _bits(_field(buckets, bucket, -2, lanes=WORDS).get().compare("eq", 0)) >> 2
+
+
+def _slot_of(buckets: Array, bucket: Register, id_: Register) -> Register:
+    """Or SLOTS. A free slot may hold any id."""
+    words = buckets.at(bucket, lanes=WORDS).get()
+    wanted = words.named(splat(id_.function, id_.dtype, WORDS, id_.name))
+    return _first_slot(_bits(words.compare("eq", wanted)) & ~_free_slots(buckets, bucket))
+
+
+def _look_in(buckets: Array, bucket: Register, id_: Register) -> tuple[Register, Register]:
+    """The id's row or ABSENT, and whether the search must go on. It has no branch to mispredict."""
+    slot = _slot_of(buckets, bucket, id_)
+    is_missing = slot.compare("eq", SLOTS)
+    number = _field(buckets, bucket, slot).get().convert("zext", torch.int64)
+    row = number - 1 | is_missing.convert("sext", torch.int64)
+    return row, is_missing & number.compare("ne", 0)
 
 
 def _prefetch_ahead(buckets: Array, salt: Register, ids: Array, position: Register) -> None:
@@ -111,19 +133,29 @@ def _find(
     padding: Register,
     pads: bool,
 ) -> None:
-    absent, found = code.variable(0), code.variable(0)
-    with code.each() as i:
-        _prefetch_ahead(buckets, salt, ids, i)
-        id_ = ids[i]
-        with _probing(code, buckets, _home(buckets, salt, id_)) as (bucket, stop_if):
-            found.set(mark := _mark_in(buckets, bucket, id_))
-            stop_if(mark.compare("ne", 0))
-            stop_if(_field(buckets, bucket, SLOTS).get().compare("eq", 0))
-        row = found.get() - 1
-        if pads:
-            row = row.replace(id_.compare("eq", padding), PADDING)
-        rows[i] = row
-        absent.set(absent.get() + row.compare("eq", ABSENT).convert("zext", torch.int64))
+    """Each batch looks in its home buckets, and then, once they are fetched, in further ones."""
+    absent = code.variable(0)
+    homes, unsettled = code.scratch(_BATCH + AHEAD), code.scratch(_BATCH)
+    with code.loop(code.begin, code.end, _BATCH) as first:
+        size, count = (code.end - first).intrinsic("smin", _BATCH), code.variable(0)
+        with code.loop(0, size + AHEAD) as j:
+            homes[j] = _home(buckets, salt, ids.ahead_of(first, j))
+        with code.loop(0, size) as j:
+            buckets.at(homes[j + AHEAD]).prefetch()
+            rows[first + j], goes_on = _look_in(buckets, homes[j], ids[first + j])
+            more = goes_on.convert("zext", torch.int64)
+            buckets.at(homes[j] + more).prefetch()
+            unsettled[count.get()] = j
+            count.set(count.get() + more)
+        with code.loop(0, count.get()) as number:
+            j = unsettled[number]
+            with _probing(code, buckets, homes[j] + 1) as (bucket, stop_if):
+                rows[first + j], goes_on = _look_in(buckets, bucket, ids[first + j])
+                stop_if(~goes_on)
+        with code.loop(first, first + size) as i:
+            if pads:
+                rows[i] = rows[i].replace(ids[i].compare("eq", padding), PADDING)
+            absent.set(absent.get() + rows[i].compare("eq", ABSENT).convert("zext", torch.int64))
     code.report(absent.get())
 
 
@@ -154,12 +186,7 @@ def _absent_once(
 def _put(code: Code, buckets: Array, salt: Register, id_: Register, mark: Register) -> None:
     """Threads claim slots by their marks. None looks at ids meanwhile."""
     with _probing(code, buckets, _home(buckets, salt, id_)) as (bucket, stop_if):
-        marks = _field(buckets, bucket, 0, lanes=SLOTS).get()
-        free = code.function.emit(f"bitcast {marks.compare('eq', 0).typed} to i{SLOTS}")
-        free = code.function.emit(f"zext i{SLOTS} {free} to i64")
-        bits = id_.named(free) | 1 << SLOTS
-        first = code.function.call("i64", "llvm.cttz.i64", [("i64", bits.name), ("i1", "false")])
-        with code.loop(id_.named(first), SLOTS) as slot:
+        with code.loop(_first_slot(_free_slots(buckets, bucket)), SLOTS) as slot:
             claimed = _field(buckets, bucket, slot).claim(mark)
             with code.when(claimed):
                 buckets.at(bucket, slot).set(id_)
@@ -190,18 +217,14 @@ def _remove(code: Code, buckets: Array, salt: Register, ids: Array, rows: Array)
         id_ = ids[i]
         home = _home(buckets, salt, id_)
         with _probing(code, buckets, home) as (bucket, stop_if):
-            mark = _mark_in(buckets, bucket, id_)
-            with code.when(mark.compare("ne", 0)):
-                for slot in range(SLOTS):
-                    field = _field(buckets, bucket, slot)
-                    stays = buckets.at(bucket, slot).get().compare("ne", id_)
-                    field.set(field.get() & stays.convert("sext", torch.int32))
+            row, goes_on = _look_in(buckets, bucket, id_)
+            with code.when(row.compare("ne", ABSENT)):
+                _field(buckets, bucket, _slot_of(buckets, bucket, id_)).set(0)
                 with _probing(code, buckets, home) as (passed, arrived_if):
                     arrived_if(passed.compare("eq", bucket))
                     passes = _field(buckets, passed, SLOTS)
                     passes.set(passes.get() - 1)
-                rows[count.get()] = mark - 1
+                rows[count.get()] = row
                 count.set(count.get() + 1)
-            stop_if(mark.compare("ne", 0))
-            stop_if(_field(buckets, bucket, SLOTS).get().compare("eq", 0))
+            stop_if(~goes_on)
     code.report(count.get())

@@ -1,4 +1,4 @@
-"""Kernels that are written by hand, as Python functions that emit their body.
+"""Kernels that are written directly, as Python functions that emit their body.
 
     @routine
     def double(code: Code, numbers: Array) -> None:
@@ -96,7 +96,7 @@ class Array:
     def holds(self, row: Register) -> Register:
         return row.compare("ult", self.length)
 
-    def ahead_of(self, position: Register, steps: int = AHEAD) -> Register:
+    def ahead_of(self, position: Register, steps: Register | int = AHEAD) -> Register:
         """The element some steps after one that exists, or else the last."""
         return self[(position + steps).intrinsic("smin", self.length - 1)]
 

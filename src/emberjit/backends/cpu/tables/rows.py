@@ -22,8 +22,14 @@ _POOLED_COLUMNS = 64
 def gather(matrix: torch.Tensor, rows: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """`matrix[rows]`, with `rows` taken to have this shape."""
     result = matrix.new_empty((*shape, matrix.shape[1]))
-    flat = result.view(len(rows), matrix.shape[1])
-    _gather(matrix, rows, flat, over=len(rows), grain=_rows_to_a_thread(matrix))
+    count = rows.numel()
+    _gather(
+        matrix,
+        rows,
+        result.view(count, matrix.shape[1]),
+        over=count,
+        grain=_rows_to_a_thread(matrix),
+    )
     return result
 
 
