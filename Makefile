@@ -20,7 +20,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: test-examples test-python-programs test-architectures test-keras test-libraries
 .PHONY: test-opinfo test-modules test-tensor-programs test-tensorflow
-.PHONY: test test-cpython test-pythons test-all demo lint conformance bench setup
+.PHONY: test test-cpython test-pythons test-all demo lint conformance bench bench-products setup
 
 # Each worker keeps all of torch's threads, which must not spin while another worker needs the core.
 test: setup
@@ -95,6 +95,10 @@ conformance: setup
 
 bench: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/run.py $(COMPILERS) $(ARGS)
+
+# Single products, attention and convolutions, beside eager and the machine's peak.
+bench-products: setup
+	$(BIN)/python benchmarks/products.py
 
 setup: $(VENV)/dev.stamp
 

@@ -17,7 +17,6 @@ from emberjit.ops.layouts import contiguous_strides
 from emberjit.ops.values import Sizes
 
 
-
 def _rows(x: Traced) -> Any:
     return x if x.rank == 2 else x.reshape(-1, x.shape[-1])
 
