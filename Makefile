@@ -20,7 +20,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: test-examples test-python-programs test-architectures test-keras test-libraries
 .PHONY: test-opinfo test-modules test-tensor-programs test-tensorflow
-.PHONY: test test-cpython test-pythons test-all demo lint conformance bench bench-products setup
+.PHONY: test test-cpython test-pythons test-all demo lint conformance bench bench-embedding bench-products setup
 
 # Each worker keeps all of torch's threads, which must not spin while another worker needs the core.
 test: setup
@@ -99,6 +99,10 @@ bench: $(VENV)/bench.stamp
 # Single products, attention and convolutions, beside eager and the machine's peak.
 bench-products: setup
 	$(BIN)/python benchmarks/products.py
+
+# DynamicEmbedding beside TensorFlow's DenseHashTable and nn.Embedding.
+bench-embedding: $(TENSORFLOW_VENV)/tensorflow.stamp
+	$(TENSORFLOW_VENV)/bin/python benchmarks/embedding_tables.py $(ARGS)
 
 setup: $(VENV)/dev.stamp
 
