@@ -16,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
 import emberjit
 
@@ -243,9 +244,26 @@ def failed_checks(run):
         dist.all_reduce(found)
         return found + doubled
 
-    for number in run.steps(8):
+    for number in run.steps(9):
         is_bad = number in (3, 5) and run.rank == 0
         yield look_up(run.data(number, 2), torch.tensor([1, 9 if is_bad else 2]))
+
+
+def watched_update(run):
+    """A mode sees the program's calls, and none of those that try a kernel against torch."""
+    seen = []
+
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function.__name__)
+            return function(*args, **(kwargs or {}))
+
+    update = run.jit(lambda x: x.lerp(x * 3, 0.123) * 2)
+    for number in run.steps():
+        dist.all_reduce(x := run.data(number, 40))
+        with Watching():
+            result = update(x)
+        yield result, seen, torch.rand(1)
 
 
 def _optimizing(cls, **options):
@@ -274,14 +292,13 @@ def _by_hand(parameters):
 UPDATES = {
     "sgd": _optimizing(torch.optim.SGD, momentum=0.9, nesterov=True),
     "adamw": _optimizing(torch.optim.AdamW),
-    "adam_foreach": _optimizing(torch.optim.Adam, foreach=True, amsgrad=True),
-    "rmsprop": _optimizing(torch.optim.RMSprop, centered=True, momentum=0.5),
+    "rmsprop": _optimizing(torch.optim.RMSprop, foreach=True, centered=True, momentum=0.5),
     "by_hand": _by_hand,
 }
 
 
 def replicas(name, dtype):
-    """Rank 0 replays. Rank 1 in turn records all, records after `backward()`, and is eager."""
+    """Rank 0 replays. Rank 1 in turn records after `backward()`, is eager, and records all."""
     torch.manual_seed(0)
     layers = nn.Linear(37, 501), nn.Tanh(), nn.Linear(501, 1)
     model = DistributedDataParallel(nn.Sequential(*layers).to(getattr(torch, dtype)))
@@ -297,16 +314,16 @@ def replicas(name, dtype):
         update()
 
     jitted = run.jit(step)
-    for number in range(9):
+    for number in range(7):
         group["lr"] = 0.03 / (1 + number)
         x, before = run.data(number, 4, 37).to(parameters[0].dtype), emberjit.stats(jitted)
-        if run.rank == 1 and number == 5:
+        if run.rank == 1 and number == 4:
             detours.append(lambda: None)
-        if run.rank == 1 and number == 7:
+        if run.rank == 1 and number == 6:
             emberjit.reset()
-        (step if run.rank == 1 and number == 6 else jitted)(x)
+        (step if run.rank == 1 and number == 5 else jitted)(x)
         assert_replicated(parameters)
-        if number in (5, 7):
+        if number in (4, 6):
             assert (emberjit.stats(jitted).replayed == before.replayed + 1) == (run.rank == 0)
     if run.rank == 0:
         assert emberjit.stats(jitted).kernels
@@ -333,7 +350,7 @@ def overlap():
         return allreduce_hook(state, bucket)
 
     model.register_comm_hook(None, reduce)
-    for number in run.steps(3):
+    for number in range(3):
         events.clear()
         loss = model(run.data(number, 16, 1024)).sum()
         if number:

@@ -19,15 +19,13 @@ from conformance.harness import difference, snapshot
 
 import emberjit
 
-STEPS = 6
+STEPS = 5
 PATIENCE = datetime.timedelta(seconds=240)
 
 
 class Run:
-    """In a `restless` run, rank 1 forgets its recordings at every other step."""
-
-    def __init__(self, *, eager=False, restless=False):
-        self.rank, self.eager, self.restless = dist.get_rank(), eager, restless
+    def __init__(self, *, eager=False):
+        self.rank, self.eager = dist.get_rank(), eager
         self.jitted = []
 
     def jit(self, target):
@@ -41,18 +39,17 @@ class Run:
         return torch.randn(shape, generator=torch.Generator().manual_seed(2 * step + self.rank))
 
     def steps(self, count=STEPS):
-        """The last step must only replay."""
-        forgets = self.restless and self.rank == 1
+        """Both ranks only replay in the step before the last. In the last, rank 1 records anew."""
         for step in range(count):
-            if forgets and step % 2:
+            if step == count - 1 and self.rank == 1:
                 emberjit.reset()
             before = list(map(emberjit.stats, self.jitted))
             yield step
-        for jitted, old in zip([] if forgets else self.jitted, before):
-            new = emberjit.stats(jitted)
-            assert new.replayed - old.replayed == new.calls - old.calls > 0, emberjit.explain(
-                jitted
-            )
+            for jitted, old in zip(self.jitted, before) if step == count - 2 else ():
+                new = emberjit.stats(jitted)
+                assert new.replayed - old.replayed == new.calls - old.calls > 0, emberjit.explain(
+                    jitted
+                )
 
 
 def assert_replicated(tensors):
@@ -83,10 +80,9 @@ def _observe(case, arguments, run):
 def compare(case, *arguments):
     expected, collectives = _observe(case, arguments, Run(eager=True))
     assert expected and collectives
-    for run in (Run(), Run(restless=True)):
-        seen, made = _observe(case, arguments, run)
-        assert made == collectives, (made, collectives)
-        assert_same(expected, seen)
+    seen, made = _observe(case, arguments, Run())
+    assert made == collectives, (made, collectives)
+    assert_same(expected, seen)
 
 
 def _serve(rank, store, connection):

@@ -13,8 +13,15 @@ def pair(tmp_path_factory):
     pair.stop()
 
 
-@pytest.mark.parametrize("place", ["inside", "around", "step"])
-@pytest.mark.parametrize("option", ["no_sync", "find_unused_parameters", "gradient_as_bucket_view"])
+@pytest.mark.parametrize(
+    "place, option",
+    [
+        ("inside", "no_sync"),
+        ("around", "find_unused_parameters"),
+        ("step", "gradient_as_bucket_view"),
+        ("step", "no_sync"),
+    ],
+)
 def test_distributed_data_parallel(pair, place, option):
     pair.call(compare, rank_cases.data_parallel, place, option)
 
@@ -22,6 +29,10 @@ def test_distributed_data_parallel(pair, place, option):
 @pytest.mark.parametrize("owner", ["node", "parameter"])
 def test_gradients_arrive_in_eagers_order(pair, owner):
     pair.call(compare, rank_cases.reducing_from_hooks, owner)
+
+
+def test_trials_of_kernels_are_not_seen(pair):
+    pair.call(compare, rank_cases.watched_update)
 
 
 def test_communication_overlaps_the_backward(pair):

@@ -19,6 +19,7 @@ from emberjit.ir import terms
 from emberjit.ir.nodes import Node, Operand, hint_of
 from emberjit.ir.sizes import Expression
 from emberjit.ir.tensors import Call, Tensor
+from emberjit.ir.torch_private import DisableOverrides
 from emberjit.ops.declarations import OPERATIONS
 from emberjit.ops.natives import native_of
 
@@ -105,7 +106,7 @@ def _passes_trials(
 
     dispatcher = new_dispatcher()
     numbers, elements = random.Random(0), torch.Generator().manual_seed(0)
-    with torch.autocast("cpu", enabled=False):
+    with DisableOverrides(), torch.autocast("cpu", enabled=False):
         for _ in range(_TRIALS):
             drawn = [_draw(form, numbers, elements) for form in forms]
             ours = dispatcher.call((trial, _laid_out(drawn, 1, 0), {}))
