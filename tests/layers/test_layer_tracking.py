@@ -18,10 +18,11 @@ Pair = collections.namedtuple("Pair", ["left", "right"])
 def paths(layer):
     """The keys of the weights, on which every listing must agree."""
     named = dict(layer.named_parameters())
-    assert same(named.values(), layer.weights) and same(layer.parameters(), layer.weights)
-    assert same(layer.torch_params.values(), layer.variables)
+    assert same(named.values(), layer.parameters()) and same(layer.variables, layer.weights)
+    assert same(layer.torch_params.values(), layer.parameters())
+    assert same(nn.Sequential(layer).parameters(), layer.parameters())
     assert list(layer.torch_params) == list(named)
-    assert set(nn.Sequential(layer).parameters()) == set(layer.weights)
+    assert set(layer.parameters()) == set(layer.weights)
     assert all(layer.get_parameter(path) is weight for path, weight in named.items())
     return list(layer.state_dict())
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,14 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from emberjit.ir.torch_private import DisableTransforms
-from emberjit.layers.containers import Container
 from emberjit.layers.keras_layers import is_keras_layer, lacks_weights
 from emberjit.layers.loading import delivering
 from emberjit.layers.nests import holds_tensors, mapped
+from emberjit.layers.rollback import rollback_for
 from emberjit.layers.scopes import StatelessScope, open_scope
 from emberjit.layers.signatures import STARRED, Signature
 from emberjit.layers.state import LayerState, Unbuilt, complain, describe, modules_in, unbuilt
-from emberjit.layers.tracking import excuse_unbuilt
+from emberjit.layers.tracking import excuse_unbuilt, update
 from emberjit.recorder.table import opaque
 
 _MANAGED = "_layer_managed"
@@ -131,7 +132,7 @@ def set_built(layer: LayerState, built: bool, *, has_build: bool) -> None:
 def _transaction(layer: LayerState) -> Iterator[None]:
     """Weights are made for good, so they belong to none of the modes of the first call."""
     state, scope = vars(layer), open_scope()
-    saved = _save(layer)
+    roll_back = rollback_for(layer)
     if scope is not None:
         scope.builds += 1
     try:
@@ -140,50 +141,16 @@ def _transaction(layer: LayerState) -> Iterator[None]:
             state["_parameters"] = dict(dict.items(layer._parameters))
             with delivering(layer):
                 yield
+                update(layer, [])
         state.update(built=True, _layer_building=False)
         state["_layer_ready"] = all(unbuilt(one) is None for _, one in modules_in(layer))
     except BaseException:
-        for restore in saved:
-            restore()
+        roll_back()
         raise
     finally:
         if scope is not None:
             scope.builds -= 1
             scope.seal()
-
-
-def _save(layer: LayerState) -> list[Callable[[], None]]:
-    """What puts back all that a build may add to: the layer, and the unbuilt layers in it."""
-    tables: list[Any] = []
-    for _, module in modules_in(layer):
-        if isinstance(module, LayerState) and module.built:
-            continue
-        tables += [vars(module), module._parameters, module._modules, module._buffers]
-        tables += [module._layer_loose] if isinstance(module, LayerState) else []
-        for value in vars(module).values():
-            tables += _tables_in(value)
-    return [_saved(table) for table in tables if isinstance(table, list | dict)]
-
-
-def _tables_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, Container):
-        yield from (value, vars(value))
-        for _, item in value._pairs():
-            yield from _tables_in(item)
-
-
-def _saved(table: Any) -> Callable[[], None]:
-    base: Any = (
-        table._base if isinstance(table, Container) else list if type(table) is list else dict
-    )
-    items = list(enumerate(table) if base is list else base.items(table))
-
-    def restore() -> None:
-        base.clear(table)
-        for key, item in items:
-            base.insert(table, key, item) if base is list else base.__setitem__(table, key, item)
-
-    return restore
 
 
 def require_built(layer: nn.Module, *, warn: bool = False) -> None:
@@ -200,3 +167,13 @@ def require_built(layer: nn.Module, *, warn: bool = False) -> None:
         if warn or not was_skipped:
             place = f", at {prefix[:-1]!r} in {describe(layer)}," if prefix else ""
             complain(describe(module) + place, was_skipped)
+
+
+def warn_if_unbuilt(layer: nn.Module) -> None:
+    """For the listings that Keras lets be incomplete, but that optimizers are made from."""
+    for _, module in modules_in(layer):
+        weights = unbuilt(module)
+        if weights is not None and not weights.was_skipped:
+            message = f"{weights.label} is not built, so its weights are not listed yet"
+            warnings.warn(message, stacklevel=3)
+            return

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from emberjit.bytecode.primitives import natively
 from emberjit.layers import keras_layers
@@ -21,7 +22,7 @@ from emberjit.layers.modes import call_in_mode
 from emberjit.layers.nests import leaves, mapped, replaced
 from emberjit.layers.scopes import Substitution, open_scope
 from emberjit.layers.signatures import Signature, by_name, signature_of
-from emberjit.layers.state import LayerState, entries, sort_modules, unbuilt
+from emberjit.layers.state import LayerState, describe, entries, sort_modules, unbuilt
 from emberjit.layers.tracking import excuse_unbuilt
 from emberjit.layers.visits import needs_visit
 
@@ -128,6 +129,10 @@ def _enter(
     sort_modules(layer, layers, plain, keras)
     if scope is not None and not scope.builds:
         scope.seal()
+        if any(isinstance(one, ScriptModule) and one.state_dict() for one in plain):
+            raise ValueError(
+                f"{describe(layer)} has weights in TorchScript, which a StatelessScope cannot reach"
+            )
         for _, tensor, _ in entries(layer):
             if tensor not in scope.variables and not nn.parameter.is_lazy(tensor):
                 scope.variables[tensor] = tensor

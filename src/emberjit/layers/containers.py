@@ -19,6 +19,7 @@ from torch import nn
 from emberjit.layers.nests import leaves
 from emberjit.layers.weights import Lent
 from emberjit.recorder.keys import HASHED_BY_IDENTITY
+from emberjit.recorder.tensors.overrides import LISTS
 
 HIDDEN_FRAMES = True
 Owners: TypeAlias = tuple["weakref.ref[Any]", ...]
@@ -116,7 +117,10 @@ class Container(nn.Module):
         return object.__hash__(self)
 
     def __repr__(self) -> str:
-        return repr(self._plain())
+        return super().__repr__() if self._module_keys else repr(self._plain())  # type: ignore[no-untyped-call, no-any-return]
+
+    def _get_name(self) -> str:
+        return str(self._base.__name__)
 
     def __dir__(self) -> list[str]:
         return list(object.__dir__(self))
@@ -234,6 +238,7 @@ class TrackedList(Container, list):  # type: ignore[misc, type-arg]
         del self[found[0] if found else self.index(value)]
 
 
+LISTS.add(TrackedList)
 _rearranging(TrackedList, "__delitem__", "__imul__", "pop", "clear", "sort", "reverse")
 
 

@@ -27,6 +27,7 @@ from emberjit.layers.state import (
     entries,
     is_trainable,
     ordered_slots,
+    parameters_of,
     renew,
     unbuilt,
 )
@@ -93,6 +94,7 @@ class Layer(LayerState):
             _layer_waiting=None,
         )
         self._layer_start(built=False)
+        self._layer_has_dtype = dtype is not None
 
     def _layer_start(self, *, built: bool) -> None:
         """Make what a new layer and a copy both lack."""
@@ -167,6 +169,7 @@ class Layer(LayerState):
 
     @property
     def trainable_weights(self) -> list[Tensor]:
+        building.warn_if_unbuilt(self)
         return [entry.tensor for entry in _listed(self) if is_trainable(self, entry)]
 
     @property
@@ -293,6 +296,8 @@ class Layer(LayerState):
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         is_new = name not in self._buffers
+        if is_new and isinstance(tensor, Tensor) and not self.built:
+            tensor = tracking.placed(self, tensor)
         super().register_buffer(name, tensor, persistent)
         if is_new:
             tracking.equip_all(self)
@@ -311,9 +316,16 @@ class Layer(LayerState):
         if not recurse:
             return super().named_parameters(prefix, recurse, remove_duplicate)
         building.require_built(self, warn=True)
-        found = distinct_entries(self) if remove_duplicate else entries(self)
-        start = f"{prefix}." if prefix else ""
-        return iter([(start + one.path, one.tensor) for one in found if not one.is_buffer])
+        found = parameters_of(self, remove_duplicate=remove_duplicate)
+        return iter([(f"{prefix}.{path}" if prefix else path, one) for path, one in found.items()])
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Weights that do not exist yet have no gradients to clear."""
+        for weight in parameters_of(self).values():
+            if set_to_none:
+                weight.grad = None
+            elif weight.grad is not None:
+                weight.grad.detach_().zero_()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """As torch's, but a weight that was declared not trainable stays so."""
@@ -323,8 +335,7 @@ class Layer(LayerState):
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Every conversion comes here, so an empty tensor shows what later weights must be."""
-        later = fn(torch.empty(0, dtype=self.dtype, device=self.device))
+        later = tracking.converted_sample(self, fn)
         for entry in entries(self):
             unequip(entry.tensor)
         try:
@@ -334,6 +345,7 @@ class Layer(LayerState):
             tracking.restore_options(self)
             tracking.equip_all(self)
         vars(self).update(dtype=later.dtype, device=later.device)
+        loading.convert_waiting(self, fn)
         return self
 
     def load_state_dict(

@@ -6,11 +6,12 @@ import contextlib
 import contextvars
 import copy
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
+from emberjit.layers.nests import replaced
 from emberjit.layers.state import LayerState, describe, modules_in, slots, unbuilt
 from emberjit.layers.weights import declare
 
@@ -63,6 +64,9 @@ def load(layer: LayerState, state: Mapping[str, Any], strict: bool, assign: bool
             )
         if problems:
             raise _error(layer, problems)
+    for _, module in modules_in(layer):
+        if strict and isinstance(module, LayerState):
+            vars(module)["_layer_waiting"] = None
     result = _load(layer, state, strict, assign, strict)
     if strict and layer._layer_waiting is not None:
         layer._layer_waiting["strict"] = True
@@ -114,26 +118,40 @@ def _error(layer: LayerState, problems: list[str]) -> StateError:
 def set_aside(layer: LayerState, state: dict[str, Any], prefix: str, assign: bool) -> None:
     """Take out of `state`, which is torch's copy, all that only the build can give a place."""
     present, inner = _places(layer)
+    paths = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
+    taken = {
+        path: state.pop(prefix + path)
+        for path in paths
+        if path not in present and not path.startswith(inner)
+    }
     strict, earlier = _STRICT.get(), layer._layer_waiting
-    kept = {} if strict or earlier is None else dict(earlier["state"])
-    for key in [key for key in state if key.startswith(prefix)]:
-        path = key.removeprefix(prefix)
-        if path not in present and not path.startswith(inner):
-            value = state.pop(key)
-            if not assign:
-                value = (
-                    value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
-                )
-            kept[path] = value
-    # With no keys at all, it may be a part that the saved model had never used either.
-    strict = None if strict and not kept else strict
-    if strict is False and earlier is not None and not kept.keys() - earlier["state"].keys():
-        strict = earlier["strict"]
-    vars(layer)["_layer_waiting"] = {"state": kept, "strict": strict, "assign": assign}
+    if not taken and earlier is not None:
+        return
+    vars(layer)["_layer_waiting"] = {
+        "state": (earlier["state"] if earlier else {}) | (taken if assign else _copied(taken)),
+        # With no keys at all, it may be a part that the saved model had never used either.
+        "strict": None if strict and not taken else strict,
+        "assign": assign,
+    }
+
+
+def _copied(state: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+        for key, value in state.items()
+    }
+
+
+def convert_waiting(layer: LayerState, convert: Callable[[Tensor], Tensor]) -> None:
+    if (waiting := layer._layer_waiting) is not None:
+        vars(layer)["_layer_waiting"] = waiting | {"state": replaced(convert, waiting["state"])}
 
 
 def declare_incoming(layer: LayerState, state: dict[str, Any], prefix: str) -> None:
     """With `assign=True` the values become the weights, so they need the weights' options."""
+    if layer.device.type == "meta":
+        values = (one for key, one in state.items() if key.startswith(prefix))
+        layer.device = next((one.device for one in values if isinstance(one, Tensor)), layer.device)
     for path, weight in slots(layer):
         options, value = layer._layer_members.get(path), state.get(prefix + path)
         if options is not None and isinstance(value, Tensor):

@@ -25,6 +25,7 @@ def _with_norms(weight: Tensor, low: float, high: float) -> Tensor:
 REGULARIZERS: dict[str, Function] = {
     "l1": lambda weight: _STRENGTH * weight.abs().sum(),
     "l2": lambda weight: _STRENGTH * weight.square().sum(),
+    "l1_l2": lambda weight: weight.new_zeros(()),  # both of its strengths default to nothing
 }
 CONSTRAINTS: dict[str, Function] = {
     "non_neg": lambda weight: weight.clamp(min=0),

@@ -42,6 +42,8 @@ class LayerState(nn.Module):
     _layer_reference: weakref.ref[Any]
     _layer_lock: threading.RLock
     _layer_building: bool
+    # Whether it was given one, which the layer that takes it in must leave alone.
+    _layer_has_dtype: bool
     # Whether calls have nothing left to do about building.
     _layer_ready: bool
     _layer_losses: list[Tensor]
@@ -56,6 +58,7 @@ def _transient(layer: nn.Module) -> dict[str, Any]:
         "_layer_reference": weakref.ref(layer),
         "_layer_lock": threading.RLock(),
         "_layer_building": False,
+        "_layer_has_dtype": False,
         "_layer_ready": False,
         "_layer_losses": [],
         "_layer_findings": (None, False, False),
@@ -111,14 +114,18 @@ def unbuilt(module: nn.Module) -> Unbuilt | None:
     return weights if type(weights) is Unbuilt else None
 
 
+def _own_parameters(module: nn.Module) -> Any:
+    weights = module._parameters
+    return dict.items(weights) if type(weights) is Unbuilt else weights.items()
+
+
 def slots(holder: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """A layer's own weights and its sublayers, those in containers included, with their paths."""
-    weights = holder._parameters
-    for name, weight in dict.items(weights) if type(weights) is Unbuilt else weights.items():
+    for name, weight in _own_parameters(holder):
         if weight is not None:
             yield prefix + name, weight
     for name, module in holder._modules.items():
-        if isinstance(module, Container):
+        if isinstance(module, Container) or type(module) in (nn.ParameterList, nn.ParameterDict):
             yield from slots(module, f"{prefix}{name}.")
         elif module is not None:
             yield prefix + name, module
@@ -196,6 +203,17 @@ def distinct_entries(module: nn.Module) -> list[Entry]:
         if entry.tensor not in found:
             found[entry.tensor] = entry
     return list(found.values())
+
+
+def parameters_of(module: nn.Module, *, remove_duplicate: bool = True) -> dict[str, Any]:
+    """In the order in which a plain module around it lists them, since the two get zipped."""
+    found: dict[str, Any] = {}
+    seen: dict[Tensor, None] = {}
+    for prefix, inner in module.named_modules(remove_duplicate=remove_duplicate):
+        for name, weight in _own_parameters(inner):
+            if weight is not None and not (remove_duplicate and weight in seen):
+                found[f"{prefix}.{name}" if prefix else name], seen[weight] = weight, None
+    return found
 
 
 def is_trainable(layer: LayerState, entry: Entry) -> bool:

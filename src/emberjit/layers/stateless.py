@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from emberjit.ir.torch_private import is_transformed
 from emberjit.layers.building import require_built
 from emberjit.layers.losses import losses_of
 from emberjit.layers.scopes import StatelessScope, Substitution, fitted
@@ -76,7 +77,9 @@ def stand_in(weight: Tensor, scope: Substitution | None) -> Tensor:
     if scope is None:
         return weight
     value = scope.resolve(weight)
-    if value is weight or not value.requires_grad or not torch.is_grad_enabled():
+    if value is weight or not (
+        is_transformed() or (value.requires_grad and torch.is_grad_enabled())
+    ):
         return weight
     lent = value.as_subclass(Lent)
     scope.variables[lent] = weight

@@ -6,7 +6,8 @@ about a sublayer is kept by its ancestors. So a change concerns one layer only.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from emberjit.layers.containers import Container, state_in, tracked
 from emberjit.layers.keras_layers import is_keras_layer
 from emberjit.layers.penalties import REGULARIZERS, function_for
 from emberjit.layers.scopes import LABEL, open_scope
-from emberjit.layers.state import LayerState, entries, slots, unbuilt, weight_label
+from emberjit.layers.state import LayerState, entries, ordered_slots, slots, unbuilt, weight_label
 from emberjit.layers.visits import new_epoch
 from emberjit.layers.weights import Options, declare, equip, is_equipped, options_of
 
@@ -34,6 +35,11 @@ def set_attribute(layer: LayerState, name: str, value: Any) -> None:
             if name in layer._layer_loose:
                 layer._layer_loose.remove(name)
             return
+    if isinstance(value, Tensor) and name in layer._buffers and not isinstance(value, nn.Parameter):
+        # torch's own way inspects the signature of a `register_buffer` that is overridden.
+        is_kept = name not in layer._non_persistent_buffers_set
+        layer.register_buffer(name, value, getattr(value, "persistent", is_kept))
+        return
     arrivals, value = state_in(value), tracked(value, (layer._layer_reference,))
     was_member = name in layer._parameters or name in layer._modules
     if not arrivals and not was_member and not isinstance(value, Container):
@@ -55,7 +61,8 @@ def set_attribute(layer: LayerState, name: str, value: Any) -> None:
         if not keeps_place or isinstance(state.get(name), Container):
             _forget(layer, name, keep_module=isinstance(value, nn.Module))
         nn.Module.__setattr__(layer, name, value)
-    if arrivals or was_member:
+    # A parameter has been through `register_parameter`, which does this.
+    if (arrivals or was_member) and not isinstance(value, nn.Parameter):
         update(layer, arrivals)
 
 
@@ -100,8 +107,11 @@ def _move_aside(layer: LayerState, name: str) -> None:
 
 
 def _rename(layer: LayerState, paths: dict[str, str]) -> None:
+    """A weight's place in the order goes with it. Its options come from the weight again."""
     members = layer._layer_members.items()
-    vars(layer)["_layer_members"] = {paths.get(path, path): options for path, options in members}
+    vars(layer)["_layer_members"] = {
+        paths.get(path, path): None if path in paths else options for path, options in members
+    }
 
 
 def update(layer: LayerState, arrivals: Iterable[Any], *, deep: bool = False) -> None:
@@ -116,20 +126,36 @@ def update(layer: LayerState, arrivals: Iterable[Any], *, deep: bool = False) ->
     members = {path: kept for path, kept in layer._layer_members.items() if path in found}
     for path, member in found.items():
         if isinstance(member, nn.Parameter):
-            members[path] = _declared(layer, path, member, options_of(member))
+            options = options_of(member)
+            if options is None or options is not layer._layer_members.get(path):
+                members[path] = _declared(layer, path, member, options)
         elif isinstance(member, nn.Module) or path not in members:
             members[path] = None
     vars(layer)["_layer_members"] = members
     _list_regularizers(layer)
+    _sort_tables(layer)
     for arrival in arrivals:
         _receive(layer, arrival, found)
 
 
+def _sort_tables(layer: LayerState) -> None:
+    """Bring torch's order as near to that of `weights` as it can come."""
+    ranks: dict[str, tuple[bool, int]] = {}
+    for rank, (path, member) in enumerate(ordered_slots(layer)):
+        ranks.setdefault(path.partition(".")[0], (isinstance(member, nn.Module), rank))
+    tables: tuple[Any, ...] = layer._parameters, layer._modules
+    for table in tables:
+        for name in sorted((name for name in table if name in ranks), key=ranks.__getitem__):
+            table[name] = table.pop(name)
+
+
 def _drop_claimed(layer: LayerState, found: dict[str, Any]) -> None:
     """A weight loses the name that `add_weight` gave it once it has a path of the user's."""
-    loose = [name for name in layer._layer_loose if name in found]
-    paths = {member: path for path, member in reversed(found.items()) if path not in loose}
-    claimed = {name: paths[found[name]] for name in loose if found[name] in paths}
+    if not layer._layer_loose:
+        return
+    loose = dict.fromkeys(name for name in layer._layer_loose if name in found)
+    paths = {id(member): path for path, member in reversed(found.items()) if path not in loose}
+    claimed = {name: paths[id(found[name])] for name in loose if id(found[name]) in paths}
     for name in claimed:
         del layer._parameters[name], found[name]
     vars(layer)["_layer_loose"] = [name for name in loose if name not in claimed]
@@ -138,6 +164,9 @@ def _drop_claimed(layer: LayerState, found: dict[str, Any]) -> None:
 
 def _declared(layer: LayerState, path: str, weight: Tensor, options: Options | None) -> Options:
     if options is None:
+        # No tensor can change to or from the meta device in place.
+        if not layer.built and layer.device.type != "meta" and not nn.parameter.is_lazy(weight):
+            weight.data = placed(layer, weight.data)
         trainable = weight.requires_grad
         options = Options(name=None, trainable=trainable, regularizer=None, constraint=None)
     declare(weight, options)
@@ -187,17 +216,25 @@ def _receive(layer: LayerState, member: Any, found: dict[str, Any]) -> None:
         equip(tensor, weight_label(layer, inner))
 
 
-def _place(layer: LayerState, module: nn.Module) -> None:
+def converted_sample(layer: LayerState, convert: Callable[[Tensor], Tensor]) -> Tensor:
+    """Every conversion is a function of tensors, so an empty one shows what it is to."""
+    try:
+        return convert(torch.empty(0, dtype=layer.dtype, device=layer.device))
+    except NotImplementedError:  # nothing can be copied from the meta device
+        return convert(torch.empty(0, dtype=layer.dtype, device="cpu"))
+
+
+def placed(layer: LayerState, tensor: Tensor, *, keep_dtype: bool = False) -> Tensor:
     """What has torch's default dtype or device takes the layer's, as if it had been there."""
-    dtype, device = torch.get_default_dtype(), torch.get_default_device()
+    if tensor.dtype is torch.get_default_dtype() and layer.dtype.is_floating_point:
+        tensor = tensor if keep_dtype else tensor.to(layer.dtype)
+    return tensor.to(layer.device) if tensor.device == torch.get_default_device() else tensor
 
-    def convert(tensor: Tensor) -> Tensor:
-        if tensor.dtype is dtype and layer.dtype.is_floating_point:
-            tensor = tensor.to(layer.dtype)
-        return tensor.to(layer.device) if tensor.device == device else tensor
 
-    if (layer.dtype, layer.device) != (dtype, device):
-        module._apply(convert)  # type: ignore[no-untyped-call]
+def _place(layer: LayerState, module: nn.Module) -> None:
+    keep_dtype = isinstance(module, LayerState) and module._layer_has_dtype
+    if (layer.dtype, layer.device) != (torch.get_default_dtype(), torch.get_default_device()):
+        module._apply(functools.partial(placed, layer, keep_dtype=keep_dtype))  # type: ignore[no-untyped-call]
 
 
 def excuse_unbuilt(module: nn.Module) -> None:

@@ -6,12 +6,14 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from emberjit.layers.building import warn_if_unbuilt
 from emberjit.layers.state import (
     LayerState,
     describe,
     distinct_entries,
     is_trainable,
     modules_in,
+    parameters_of,
     unbuilt,
 )
 
@@ -25,8 +27,7 @@ class LiveParameters(nn.ParameterDict):
 
     @property
     def _keys(self) -> dict[str, Any]:  # type: ignore[override]
-        found = distinct_entries(vars(self)["_layer"])
-        return {entry.path: entry.tensor for entry in found if not entry.is_buffer}
+        return parameters_of(vars(self)["_layer"])
 
     @property
     def _parameters(self) -> dict[str, Any]:
@@ -39,10 +40,15 @@ class LiveParameters(nn.ParameterDict):
     def __getitem__(self, key: str) -> Any:
         return self._keys[key]
 
+    def __getattr__(self, name: str) -> Any:
+        weights = self._keys if "_layer" in vars(self) else {}
+        return weights[name] if name in weights else super().__getattr__(name)
+
     def items(self) -> Any:
         return self._keys.items()
 
     def values(self) -> Any:
+        warn_if_unbuilt(vars(self)["_layer"])
         return self._keys.values()
 
     def copy(self) -> Any:

@@ -26,7 +26,7 @@ from emberjit.recorder.reasons import LIMITS, Cut, CutBefore, Unmodelled
 from emberjit.recorder.sequences import all_items, new_list, new_tuple
 from emberjit.recorder.table import FAMILIES, models
 from emberjit.recorder.tensors import transactions
-from emberjit.recorder.tensors.overrides import overridable, unless_overridden
+from emberjit.recorder.tensors.overrides import LISTS, overridable, unless_overridden
 from emberjit.recorder.tensors.state import TensorState, node_of, result_value, state_of
 from emberjit.recorder.tracer import NativeCall, Tracer
 from emberjit.recorder.values import ATOMS, EMPTY, NONE, Value
@@ -73,9 +73,9 @@ class Arguments:
             node = node_of(tracer, value)
             self.tensors[node] = value
             return node, value.real
-        if cls is list or cls in TUPLES:
+        if cls in LISTS or cls in TUPLES:
             operands, reals = self._sequence(all_items(tracer, value))
-            return (list(operands) if cls is list else operands), cls(reals)
+            return (list(operands), list(reals)) if cls in LISTS else (operands, cls(reals))
         if cls is slice:
             operands, reals = self._sequence(bounds_of(tracer, value))
             return slice(*operands), slice(*reals)

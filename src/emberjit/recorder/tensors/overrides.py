@@ -28,6 +28,8 @@ from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import ATOMS, EMPTY, Value
 
 OVERRIDE = "__torch_function__"
+# The classes whose instances torch cannot tell from lists.
+LISTS: set[type] = {list}
 _ASSIGNMENTS = ("__setitem__", "__set__")
 
 
@@ -40,7 +42,7 @@ def overrides(tracer: Tracer, value: Value) -> bool:
 
 
 def _is_sequence(cls: type) -> bool:
-    return cls is list or issubclass(cls, tuple)
+    return cls in LISTS or issubclass(cls, tuple)
 
 
 def _candidates(tracer: Tracer, values: Iterable[Value]) -> Iterator[Value]:
@@ -82,7 +84,7 @@ class _StandIns:
                 raise Unmodelled
             return native_constructor(cls)(cls) if value.unbuilt else value.real
         if _is_sequence(cls):
-            kind = cls if cls is list or cls in TUPLES else tuple
+            kind = list if cls in LISTS else cls if cls in TUPLES else tuple
             return kind(map(self.of, all_items(tracer, value)))
         if cls is slice or cls is range:
             return cls(*map(self.of, bounds_of(tracer, value)))
