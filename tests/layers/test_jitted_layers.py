@@ -23,17 +23,16 @@ class Pooling(Layer):
 
 
 def everything():
-    torch.manual_seed(0)
     return Chain(mixed(), nn.Dropout(0.25), Masking(), Pooling())
 
 
-def agree(use, make=everything, *, cuts=0, calls=5):
+def agree(use, make=everything, *, cuts=0, calls=4):
     """`use(model)` gives a function of an input. It must agree with eager, and end up replayed."""
-    models = [make(), make()]
-    functions = []
-    for model in models:
-        torch.manual_seed(1)
-        functions.append(use(built(model)))
+    models, functions = [], []
+    for _ in range(2):
+        torch.manual_seed(0)
+        models.append(built(make()))
+        functions.append(use(models[-1]))
     jitted = emberjit.jit(functions[1], strict=True)
     for step in range(calls):
         before, results = emberjit.stats(jitted), []
@@ -52,6 +51,29 @@ def agree(use, make=everything, *, cuts=0, calls=5):
 @torch.no_grad()
 def test_calls(keywords):
     agree(lambda model: lambda x: (model(x, **keywords), model.losses))
+
+
+def test_tracked_lists_as_arguments():
+    class Stacked(Layer):
+        def build(self, input_shape):
+            self.order, self.rows = [1, 0], [self.add_weight((3,)), self.add_weight((3,))]
+
+        def call(self, x):
+            return x @ torch.stack(self.rows).permute(self.order)
+
+    def use(model):
+        values = [weight + 1 for weight in model.weights]
+        return lambda x: (model(x), model.stateless_call(values, [], x))
+
+    agree(use, Stacked, calls=3)
+
+
+def test_other_models_cause_no_recording():
+    jitted = emberjit.jit(built(Chain(Dense(2))), strict=True)
+    for _ in range(3):
+        jitted(X)
+        Chain(Activity())(X)
+    assert emberjit.stats(jitted).recordings == 1
 
 
 def test_listings():
@@ -158,7 +180,7 @@ def test_jitted_layer_is_the_layer():
     del jitted
     layer.extra.append(layer.add_weight())
     jitted = emberjit.jit(layer, strict=True)
-    assert list(jitted.state_dict()) == ["blocks.0.kernel", "blocks.0.bias", "extra.0"]
+    assert list(jitted.state_dict()) == ["extra.0", "blocks.0.kernel", "blocks.0.bias"]
     values = [weight.detach() + 1 for weight in layer.weights]
     expected = layer.stateless_call(values, [], X, return_losses=True)
     for _ in range(4):
@@ -180,12 +202,13 @@ def test_jitted_layer_is_the_layer():
     ],
 )
 def test_changes_are_seen(change):
-    models = [built(everything()) for _ in range(2)]
+    models = [built(everything())]
+    models.append(copy.deepcopy(models[0]))
     jitted = emberjit.jit(lambda x: (models[1](x), models[1].losses), strict=True)
     results = []
     for model, function in zip(models, (lambda x: (models[0](x), models[0].losses), jitted)):
-        for _ in range(3):
-            function(X)
+        torch.manual_seed(0)
+        function(X)
         change(model)
         torch.manual_seed(0)
         results.append(function(X))

@@ -13,7 +13,7 @@ import emberjit
 os.environ["KERAS_BACKEND"] = "torch"
 import keras
 
-pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation|.* not listed yet")
 theirs = define(keras.layers.Layer)
 X = torch.linspace(-1, 2, 24).reshape(2, 4, 3) * torch.tensor([1, 1, 1, 0]).reshape(4, 1)
 

@@ -67,6 +67,7 @@ def test_failed_build_leaves_nothing(by_hand):
         def __init__(self):
             super().__init__()
             self.inner, self.extra, self.plain = Dense(2), [], nn.ModuleList()
+            self.attempts = []
 
         def build(self, input_shape):
             self.inner.build(input_shape)
@@ -75,6 +76,7 @@ def test_failed_build_leaves_nothing(by_hand):
             self.plain.append(nn.Linear(1, 1))
             self.add_weight()
             self.built = True
+            self.attempts.append(input_shape)
             if input_shape[-1] != 3:
                 raise KeyError("wrong")
 
@@ -88,7 +90,7 @@ def test_failed_build_leaves_nothing(by_hand):
     assert layer.weights == layer.extra == [] and not layer.state_dict()
     with pytest.raises(ValueError, match="not built"):
         layer.parameters()
-    assert layer(X).shape == (2, 2) and len(layer.weights) == 7
+    assert layer(X).shape == (2, 2) and len(layer.weights) == 7 and len(layer.attempts) == 2
 
 
 def test_build_of_a_base_class_and_of_a_mixin():
@@ -150,6 +152,7 @@ def test_conversion_before_the_build():
     class Late(Layer):
         def build(self, input_shape):
             self.inner, self.linear = Dense(3), nn.Linear(3, 3)
+            self.raw = nn.Parameter(torch.ones(1, device=self.device))
             self.steps = self.add_weight(dtype="int64", trainable=False)
             self.small = self.add_weight(dtype=torch.float16)
 
@@ -159,7 +162,7 @@ def test_conversion_before_the_build():
     for layer in (Late(dtype="float64"), Late().double(), nn.Sequential(Late()).to(torch.float64)):
         assert layer(X.double()).dtype is torch.float64
         dtypes = [weight.dtype for weight in layer.state_dict().values()]
-        assert dtypes == [torch.int64, torch.float16] + [torch.float64] * 4
+        assert dtypes == [torch.float64, torch.float16, torch.int64] + [torch.float64] * 4
     for layer in (Late(device="meta"), Late().to("meta")):
         layer(X.to("meta"))
         assert all(weight.is_meta for weight in layer.weights)

@@ -242,8 +242,41 @@ def test_docstring_examples(cls):
 
 def test_state_keys_are_paths():
     assert list(built(Chain(Tally(), Listed())).state_dict()) == [
-        *("blocks.0.total", "blocks.0.scale", "blocks.1.variable"),
+        *("blocks.0.scale", "blocks.0.total", "blocks.1.variable"),
         *(f"blocks.1.{path}" for path in ("parts.0", "parts.1", "state.calls")),
         *(f"blocks.1.inner.dense.{name}" for name in ("kernel", "bias")),
         *(f"blocks.1.inner.norm.{name}" for name in nn.BatchNorm1d(1).state_dict()),
     ]
+
+
+def test_state_of_an_unbuilt_sublayer_outlasts_its_parents_build():
+    class Tied(Chain):
+        def build(self, input_shape):
+            self.gain = self.same = self.add_weight()
+
+    source, target = built(Tied(Dense(2))), Tied(Dense(2))
+    target.load_state_dict(source.state_dict())
+    assert_close(target.double()(X.double()), source(X).double())
+
+
+def test_averaged_model_pairs_the_right_weights():
+    model = built(Chain(Listed(), mixed()))
+    average = torch.optim.swa_utils.AveragedModel(built(Chain(Listed(), mixed())))
+    average.update_parameters(model)
+    assert_close(average.module.state_dict(), model.state_dict())
+
+
+def test_layer_on_the_meta_device_takes_a_state():
+    with torch.device("meta"):
+        model = mixed()
+    source = built(mixed())
+    model.load_state_dict(copy.deepcopy(source.state_dict()), assign=True)
+    assert_close(model(X), source(X))
+    assert Dense(2, device="meta").to("cpu")(X).shape == (4, 2)
+
+
+def test_children_are_replaced_in_place():
+    model = built(mixed())
+    model.norm = nn.BatchNorm1d(1)
+    nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    assert type(model.norm) is type(model.blocks[1]) is nn.SyncBatchNorm

@@ -35,10 +35,10 @@ def test_containers_at_any_depth():
     layer.nest[3][1][0] = nn.Parameter(torch.ones(1))
     layer.nest["x.y"].setdefault("k", layer.add_weight())
     expected = ["nest.a.0", "nest.3.0.kernel", "nest.3.0.bias", "nest.3.1.0", "nest.x%2Ey.k"]
-    assert paths(layer) == [*expected, "pair.0.weight", "both.0"]
+    assert paths(layer) == ["both.0", *expected, "pair.0.weight"]
     assert paths(twin := copy.deepcopy(layer)) == paths(layer)
     assert twin.pair.left is twin.pair[0]
-    assert [name for name, _ in layer.named_children()] == ["nest", "pair", "both"]
+    assert [name for name, _ in layer.named_children()] == ["both", "nest", "pair"]
     assert json.dumps(layer.sizes) == repr(layer.sizes) == "[1, 2]"
 
 
@@ -253,3 +253,23 @@ def test_summary(capsys):
         "Trainable params: 4,001",
         "Non-trainable params: 1,000",
     ]
+
+
+def test_listings_for_optimizers_warn_before_the_build():
+    model = Chain(nn.PReLU(), Dense(2))
+    model.zero_grad()
+    for listing in (lambda: model.trainable_weights, model.torch_params.values):
+        with pytest.warns(UserWarning, match="not built"):
+            assert len(listing()) == 1
+
+
+def test_torchs_containers_give_weights_their_paths():
+    layer = Layer()
+    layer.parts = nn.ParameterList([layer.add_weight(regularizer="l2")])
+    assert paths(layer) == ["parts.0"] and len(copy.deepcopy(layer).losses) == 1
+
+
+def test_parameters_are_in_the_order_of_weights():
+    model = built(Chain(Tally(), Dense(2)))
+    model.gains = [model.add_weight()]
+    assert same(model.parameters(), model.weights)

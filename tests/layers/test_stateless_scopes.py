@@ -224,3 +224,9 @@ def test_custom_function_gets_the_substitute_or_refuses():
         RuntimeError, match=r"custom autograd function got weight 'blocks.0.weight'"
     ):
         Chain(Plain()).stateless_call([bias], [], X)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_refused():
+    with pytest.raises(ValueError, match="TorchScript"):
+        Chain(torch.jit.script(nn.PReLU())).stateless_call([torch.ones(1)], [], X)

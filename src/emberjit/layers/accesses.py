@@ -28,8 +28,8 @@ def _names(text: str) -> frozenset[str]:
 
 
 _ABOUT_THE_VARIABLE = _names(
-    "__hash__ __dir__ requires_grad requires_grad_ grad backward is_leaf grad_fn name names register_hook "
-    "register_post_accumulate_grad_hook"
+    "__hash__ __dir__ requires_grad requires_grad_ grad backward is_leaf grad_fn name names "
+    "register_hook register_post_accumulate_grad_hook"
 )
 _OPERATORS = _names("add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift")
 _READERS = _names(

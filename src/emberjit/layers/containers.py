@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import torch
@@ -117,7 +117,7 @@ class Container(nn.Module):
         return object.__hash__(self)
 
     def __repr__(self) -> str:
-        return super().__repr__() if self._module_keys else repr(self._plain())  # type: ignore[no-untyped-call, no-any-return]
+        return super().__repr__() if self._module_keys else repr(self._plain())
 
     def _get_name(self) -> str:
         return str(self._base.__name__)
@@ -231,6 +231,10 @@ class TrackedList(Container, list):  # type: ignore[misc, type-arg]
     def __iadd__(self, values: Iterable[Any]) -> TrackedList:  # type: ignore[misc]
         self.extend(values)
         return self
+
+    def __reversed__(self) -> Iterator[Any]:
+        """The recorder follows the iterator of an exact list."""
+        return reversed(list(self))
 
     def remove(self, value: Any) -> None:
         """A weight is found by identity, since `==` compares its elements."""

@@ -52,7 +52,7 @@ def _fixed(tracer: Tracer, signature: Value) -> Value:
 
 def signature_of(layer: Any, call: Any) -> Signature:
     """A class has its own worked out, and so has an instance whose `call` is another."""
-    signature = _constant(type(layer)._layer_signature)
+    signature: Signature = _constant(type(layer)._layer_signature)
     if getattr(call, "__func__", None) is signature.function:
         return signature
     signature = layer._layer_signature

@@ -125,9 +125,11 @@ def slots(holder: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
         if weight is not None:
             yield prefix + name, weight
     for name, module in holder._modules.items():
+        if module is None:
+            continue
         if isinstance(module, Container) or type(module) in (nn.ParameterList, nn.ParameterDict):
             yield from slots(module, f"{prefix}{name}.")
-        elif module is not None:
+        else:
             yield prefix + name, module
 
 

@@ -127,7 +127,8 @@ def update(layer: LayerState, arrivals: Iterable[Any], *, deep: bool = False) ->
     for path, member in found.items():
         if isinstance(member, nn.Parameter):
             options = options_of(member)
-            if options is None or options is not layer._layer_members.get(path):
+            is_known = options is not None and options is layer._layer_members.get(path)
+            if not (is_known and is_equipped(member)):
                 members[path] = _declared(layer, path, member, options)
         elif isinstance(member, nn.Module) or path not in members:
             members[path] = None
@@ -145,8 +146,11 @@ def _sort_tables(layer: LayerState) -> None:
         ranks.setdefault(path.partition(".")[0], (isinstance(member, nn.Module), rank))
     tables: tuple[Any, ...] = layer._parameters, layer._modules
     for table in tables:
-        for name in sorted((name for name in table if name in ranks), key=ranks.__getitem__):
-            table[name] = table.pop(name)
+        names = [name for name in table if name in ranks]
+        # Tools replace children while they iterate over them, which a table in order must survive.
+        if (wanted := sorted(names, key=ranks.__getitem__)) != names:
+            for name in wanted:
+                table[name] = table.pop(name)
 
 
 def _drop_claimed(layer: LayerState, found: dict[str, Any]) -> None:
