@@ -3,13 +3,13 @@
 
     python layers.py [--seconds 3] [--only tiny,mlp]
 
-The two make the same tensor calls on the same weights, and take turns. The ratio is the median over
-rounds of the layers' time over the modules'.
+The two make the same tensor calls on equal weights, on one thread, and take turns. Times are the
+process's CPU time. The ratio is the median over rounds of the layers' time over the modules'.
 """
 
 import argparse
 from statistics import median
-from time import perf_counter
+from time import process_time
 
 import torch
 from torch import nn
@@ -113,10 +113,10 @@ def training(model):
 
 
 def timed(function, x, calls):
-    start = perf_counter()
+    start = process_time()
     for _ in range(calls):
         function(x)
-    return (perf_counter() - start) / calls
+    return (process_time() - start) / calls
 
 
 def measure(size, use, seconds):
@@ -134,8 +134,8 @@ def measure(size, use, seconds):
             torch.manual_seed(0)
             results.append([function(x) for _ in range(6)])
         torch.testing.assert_close(*results)
-        calls, end = max(1, int(0.005 / timed(functions[0], x, 5))), perf_counter() + seconds
-        while perf_counter() < end:
+        calls, end = max(1, int(0.005 / timed(functions[0], x, 5))), process_time() + seconds
+        while process_time() < end:
             first, second, third, fourth = (timed(functions[i], x, calls) for i in (0, 1, 1, 0))
             rounds.append(((first + fourth) / 2, (second + third) / 2))
     return *map(median, zip(*rounds)), median(ours / plain for ours, plain in rounds)
@@ -146,6 +146,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=3, help="of timing, for each row")
     parser.add_argument("--only", default=",".join(SIZES))
     options = parser.parse_args()
+    torch.set_num_threads(1)
     print(f"{'model':6} {'use':10} {'layers (us)':>12} {'modules (us)':>13} {'ratio':>6}")
     for size in options.only.split(","):
         for use in (inference, explicit, training):

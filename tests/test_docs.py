@@ -9,7 +9,11 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/guide.md", "docs/maps.md", "docs/training.md", "docs/embeddings.md"]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("guide", "maps", "training", "embeddings", "layers")),
+    ],
 )
 def test_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)

@@ -189,6 +189,8 @@ def test_keras_layers_inside_a_layer():
     model.blocks[1].build((None, 3))
     with pytest.raises(ValueError, match=r"'blocks.0'.* is not built"):
         model.parameters()
+    with pytest.raises(ValueError, match="is not built"):
+        Chain(model.blocks[3]).parameters()
     built(model, 2, 4, 3)
     assert (len(model.trainable_weights), len(model.non_trainable_weights)) == (6, 2)
     model.eval()(X)

@@ -17,7 +17,9 @@ def is_keras_layer(module: object) -> bool:
 
 
 def lacks_weights(layer: Any) -> bool:
-    return not layer.built and not getattr(layer.build, "_is_default", False)
+    return not layer.built and not all(
+        one.built or getattr(one.build, "_is_default", False) for one in layer._flatten_layers()
+    )
 
 
 def clear_losses(layer: Any) -> None:
