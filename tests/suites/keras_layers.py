@@ -39,6 +39,11 @@ LISTED_CUTS = {
     "SpectralNormalization": {DATA},
 }
 LISTED_CUTS["Discretization"].add(CALL + "_VariableFunctionsClass.as_tensor")
+LISTED_CUTS["RandomCrop"].add(DATA)
+# Keras takes their batches apart, so each of the first sizes is recorded.
+BY_BATCH = {*STEPPED, "RandomRotation", "RandomZoom"}
+for _name in BY_BATCH:
+    LISTED_CUTS[_name] = {*LISTED_CUTS[_name], Cut.LOOP.value}
 
 
 def observer(layer, training):
@@ -73,8 +78,7 @@ def run_layer(name, trial):
         observers = observer(eager, training), observer(jitted, training)
         trial.settles(*observers, *batches[0])
         trial.settles(*observers, *batches[1])
-        # Keras's loop over time takes the batch apart, so each size of it is recorded.
-        trial.replays(*observers, *batches[1 if name in STEPPED else 2], seed=1)
+        trial.replays(*observers, *batches[1 if name in BY_BATCH else 2], seed=1)
 
 
 def has_unlisted_cuts(name, outcome):
