@@ -192,6 +192,12 @@ class Changing(Programs):
             self.assertEqual(repr(jitted(*args)), repr(combine(*args)))
         self.assertEqual(dispatcher.recordings, 1)
 
+    def test_growing_set_from_a_native_call_settles(self):
+        jitted, dispatcher = jit(lambda n: sum(eval("set(range(n))")))
+        for n in range(40):
+            self.assertEqual(jitted(n), sum(range(n)))
+        self.assertLess(dispatcher.recordings, 16)
+
     def test_set_that_is_written_under_another_name(self):
         def combine(written, read):
             written.add(1)

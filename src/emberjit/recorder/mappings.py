@@ -201,11 +201,12 @@ class Entries:
         return Value(not source.real)
 
     def is_restless(self, tracer: Tracer) -> bool:
-        """One that is in a slot is not counted: it may be the keywords of the program's calls."""
+        """A dict that is in a slot is not counted: it may be the keywords of the program's calls."""
         source = self.source
         if self.known is not None or source is None or source.fixed:
             return False
-        length, counted = lookup(self.base, "__len__")(source.real), type(source.node) is not Slot
+        length = lookup(self.base, "__len__")(source.real)
+        counted = self.is_set or type(source.node) is not Slot
         return has_restless_length(tracer, source, length, counted=counted)
 
     def all(self, tracer: Tracer) -> dict[Any, tuple[Value, Value]]:

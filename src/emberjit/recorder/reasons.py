@@ -22,7 +22,7 @@ class Limits:
     unrolled_tests: int = 8
     # A longer list or dict is not taken apart: what needs its items runs natively.
     container_items: int = 20_000
-    # Nor is a dict of more items than this, for a call that only copies or reads it.
+    # Nor is a longer dict only to be copied or compared, or a longer container to be sorted.
     copied_entries: int = 1000
     # A length or an index that has had so many values is restless: what needs it runs natively.
     restless_values: int = 3
