@@ -201,7 +201,7 @@ class Entries:
         return Value(not source.real)
 
     def is_restless(self, tracer: Tracer) -> bool:
-        """A dict that is in a slot is not counted: it may be the keywords of the program's calls."""
+        """A dict that is in a slot is not counted: it may be the keywords of a call."""
         source = self.source
         if self.known is not None or source is None or source.fixed:
             return False

@@ -77,12 +77,16 @@ def data_of(tracer: Tracer, value: Value, depth: int = 0) -> tuple[Operand, Any]
     raise Unmodelled
 
 
-def few_entries(tracer: Tracer, mapping: Value) -> list[tuple[Value, Value]]:
-    """A dict's keys and values, unless guarding them would cost more than a cut."""
-    entries = entries_of(tracer, mapping)
-    if entries.known is None and len(mapping.real) > LIMITS.copied_entries:
+def refuse_long(value: Value) -> None:
+    """Where guards on each of a container's items would cost more than a cut."""
+    is_lasting = value.cls in (list, tuple, set, frozenset, dict) and not value.unbuilt
+    if is_lasting and len(value.real) > LIMITS.copied_entries:
         raise Unmodelled
-    return list(entries.all(tracer).values())
+
+
+def few_entries(tracer: Tracer, mapping: Value) -> list[tuple[Value, Value]]:
+    refuse_long(mapping)
+    return list(entries_of(tracer, mapping).all(tracer).values())
 
 
 def _members_of(tracer: Tracer, value: Value) -> tuple[Operand, Any]:

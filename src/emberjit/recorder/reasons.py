@@ -22,7 +22,7 @@ class Limits:
     unrolled_tests: int = 8
     # A longer list or dict is not taken apart: what needs its items runs natively.
     container_items: int = 20_000
-    # Nor is a longer dict only to be copied or compared, or a longer container to be sorted.
+    # Nor is a container of more items than this, only to be compared or sorted, or a dict copied.
     copied_entries: int = 1000
     # A length or an index that has had so many values is restless: what needs it runs natively.
     restless_values: int = 3

@@ -11,8 +11,8 @@ from emberjit.interpreter.frames import EMPTY
 from emberjit.interpreter.twins import containers, functions
 from emberjit.recorder import classes
 from emberjit.recorder.calls import inline
-from emberjit.recorder.plain_data import TUPLES, as_builtin, bounds_of, compute
-from emberjit.recorder.reasons import LIMITS, Unmodelled
+from emberjit.recorder.plain_data import TUPLES, as_builtin, bounds_of, compute, refuse_long
+from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.restless import is_restless
 from emberjit.recorder.sequences import all_items, items_of, new_list, new_tuple
 from emberjit.recorder.table import PURE, models
@@ -80,11 +80,8 @@ def to_list(tracer: Tracer, source: Value) -> Value | None:
 
 @models(sorted)
 def sort_long(tracer: Tracer, source: Value, *, key: Value = NONE, reverse: Value = NONE) -> None:
-    """With no Python to inline, a cut costs less than guards on many items."""
-    is_lasting = source.cls in (list, tuple, set, frozenset, dict) and not source.unbuilt
-    is_native = key.real is None or key.cls is type(len)
-    if is_lasting and is_native and len(source.real) > LIMITS.copied_entries:
-        raise Unmodelled
+    if key.real is None or key.cls is type(len):
+        refuse_long(source)
 
 
 @models(intrinsics.unpack)

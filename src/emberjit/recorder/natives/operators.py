@@ -14,7 +14,7 @@ from emberjit.recorder.attributes import call_special
 from emberjit.recorder.calls import is_known
 from emberjit.recorder.classes import lookup
 from emberjit.recorder.natives.numbers import COMPARISONS, arithmetic
-from emberjit.recorder.plain_data import as_builtin, compute
+from emberjit.recorder.plain_data import as_builtin, compute, refuse_long
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.restless import is_restless
 from emberjit.recorder.sequences import all_items, items_of, new_list, new_tuple
@@ -175,6 +175,8 @@ def _on_sequences(tracer: Tracer, function: Any, left: Value, right: Value) -> V
             raise Unmodelled
         items = all_items(tracer, left) + all_items(tracer, right)
     elif function in COMPARISONS:
+        refuse_long(left)
+        refuse_long(right)
         sides = [new_tuple(all_items(tracer, side)) for side in (left, right)]
         if all(item.cls in ATOMS for side in sides for item in all_items(tracer, side)):
             is_equality = function in (operator.eq, operator.ne)
