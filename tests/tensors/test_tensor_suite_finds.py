@@ -28,3 +28,18 @@ def test_error_from_a_written_view_reaches_the_programs_handler(check):
 
     jitted = check(program, torch.randn(4, requires_grad=True))
     assert jitted(torch.randn(4, requires_grad=True).chunk(1)[0]) is None
+
+
+@pytest.mark.parametrize(
+    "layout", ["contiguous", "channels last", "transposed", "stepped variance"]
+)
+def test_narrow_batch_norm_rounds_as_eager_does_in_each_layout(check, layout):
+    def program(x, variance):
+        variance = variance[::2] if layout == "stepped variance" else variance[:4]
+        return torch.nn.functional.batch_norm(x * 2, variance * 0, variance) * 2
+
+    x, variance = torch.linspace(-9, 9, 144).view(2, 4, 3, 6), torch.linspace(0.1, 3, 8)
+    x = x.mT if layout == "transposed" else x
+    x = x.to(memory_format=torch.channels_last) if layout == "channels last" else x
+    args = x.bfloat16(), variance.bfloat16()
+    assert torch.equal(check(program, *args)(*args), program(*args))

@@ -9,7 +9,7 @@ import torch
 from emberjit.ir.nodes import Operand
 from emberjit.ir.tensors import Tensor
 from emberjit.ops.declarations import New, Use, View, operation, require
-from emberjit.ops.layouts import numel
+from emberjit.ops.layouts import contiguous_strides, numel
 from emberjit.ops.values import Value, apply, exp, iota, log, multiply_add, number, read, sqrt
 
 
@@ -154,6 +154,20 @@ def group_norm(
     return New(x.sizes, formula)
 
 
+def _is_packed(x: Tensor) -> bool:
+    """Whether it is contiguous, or an image with its channels last, at every size."""
+    orders = [list(range(len(x.sizes)))]
+    if len(x.sizes) in (4, 5):
+        orders.append([0, *range(2, len(x.sizes)), 1])
+    return any(
+        all(
+            x.sizes[axis] == 1 or x.strides[axis] == stride
+            for axis, stride in zip(order, contiguous_strides(tuple(x.sizes[a] for a in order)))
+        )
+        for order in orders
+    )
+
+
 @operation("batch_norm")
 def batch_norm(
     use: Use,
@@ -172,6 +186,9 @@ def batch_norm(
         return New(x.sizes)
 
     def formula() -> Value:
+        # With any other layout, eager computes the scale in the 16-bit type of the statistics.
+        tensors = filter(None, (x, weight, bias, running_mean, running_var))
+        require(running_var.dtype.itemsize > 2 or all(map(_is_packed, tensors)))
         v = read(x).widen()
         mean, variance = (
             read(tensor).to(v.dtype).placed(1, len(x.sizes))
