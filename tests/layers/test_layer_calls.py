@@ -150,3 +150,9 @@ def test_constraints_follow_an_optimizers_step(kind):
     optimizer.step(closure)
     assert model.blocks[0].kernel.min() >= 0 and model.blocks[1].kernel.abs().max() <= 1
     assert (other.kernel == -1).all()
+
+
+def test_instance_with_a_call_of_its_own():
+    layer = Activity()
+    layer.call = lambda x, training=None: training
+    assert [layer(X), layer(X, training=False), Activity()(X) is X] == [True, False, True]

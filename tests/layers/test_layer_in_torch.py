@@ -2,6 +2,7 @@
 
 import copy
 import doctest
+import gc
 import io
 import pickle
 import pickletools
@@ -216,22 +217,28 @@ def test_parametrization():
 
 
 def test_distributed_data_parallel(tmp_path, monkeypatch):
+    def trained(layer, wrap):
+        caller = wrap(layer)
+        optimizer = torch.optim.SGD(caller.parameters(), lr=0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            (caller(X, training=True).square().sum() + sum(layer.losses)).backward()
+            optimizer.step()
+        return layer.state_dict()
+
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    # A wrapper must never be the group's last owner: it would join gloo's threads holding the GIL.
+    group = dist.group.WORLD
     try:
         with pytest.raises(ValueError, match="not built"):
             nn.parallel.DistributedDataParallel(mixed())
         model = built(mixed())
-        plain = copy.deepcopy(model)
-        for layer, caller in ((plain, plain), (model, nn.parallel.DistributedDataParallel(model))):
-            optimizer = torch.optim.SGD(caller.parameters(), lr=0.1)
-            for _ in range(2):
-                optimizer.zero_grad()
-                (caller(X, training=True).square().sum() + sum(layer.losses)).backward()
-                optimizer.step()
-        assert_close(model.state_dict(), plain.state_dict())
+        expected = trained(copy.deepcopy(model), lambda layer: layer)
+        assert_close(trained(model, nn.parallel.DistributedDataParallel), expected)
     finally:
-        dist.destroy_process_group()
+        gc.collect()
+        dist.destroy_process_group(group)
 
 
 @pytest.mark.parametrize("cls", [Layer, emberjit.StatelessScope])

@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import torch
@@ -232,7 +232,7 @@ class TrackedList(Container, list):  # type: ignore[misc, type-arg]
         self.extend(values)
         return self
 
-    def __reversed__(self) -> Iterator[Any]:
+    def __reversed__(self) -> Any:
         """The recorder follows the iterator of an exact list."""
         return reversed(list(self))
 

@@ -55,11 +55,10 @@ def signature_of(layer: Any, call: Any) -> Signature:
     signature: Signature = _constant(type(layer)._layer_signature)
     if getattr(call, "__func__", None) is signature.function:
         return signature
-    signature = layer._layer_signature
-    if call != signature.function:
-        signature = natively(read_signature, call, is_bound=True)
-        vars(layer)["_layer_signature"] = signature
-    return signature
+    if call != layer._layer_signature.function:
+        vars(layer)["_layer_signature"] = natively(read_signature, call, is_bound=True)
+    own: Signature = layer._layer_signature
+    return own
 
 
 def by_name(
