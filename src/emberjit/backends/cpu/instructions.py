@@ -18,9 +18,16 @@ from emberjit.backends.cpu.registers import Register, constant, memory_type, reg
 from emberjit.ir.loops import Argument, Extent, Instruction, Kernel, Position
 
 FAILURE_SLOT = -1
-"""The word before the argument block, which a failed check sets."""
+"""The word before the argument block. It is 0 until a kernel gives one of these reasons."""
+FAILED_CHECK, NO_MEMORY = 1, 2
 
 _EFFECTS = ("store", "reduce", "check")
+
+
+def fail(f: Function, reason: int) -> None:
+    """No further kernel of the batch will run."""
+    flag = f.emit(f"getelementptr i64, ptr %block, i64 {FAILURE_SLOT}")
+    f.do(f"store atomic i64 {reason}, ptr {flag} monotonic, align 8")
 
 
 class Arguments:
@@ -138,8 +145,7 @@ class Body:
         if failed.lanes > 1 and self.lanes.mask is not None:
             failed &= failed.named(self.lanes.mask)
         with f.when(failed.reduce("or").name, unlikely=True):
-            flag = f.emit(f"getelementptr i64, ptr %block, i64 {FAILURE_SLOT}")
-            f.do(f"store atomic i64 1, ptr {flag} monotonic, align 8")
+            fail(f, FAILED_CHECK)
 
     def _offset(self, position: Position) -> Integer:
         offset = self.arguments[position.offset]

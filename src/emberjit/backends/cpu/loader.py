@@ -18,7 +18,7 @@ from emberjit.backends.cpu.target import Target, host_target
 # What kernels call by name, and what LLVM calls for them where an instruction is missing. Half
 # precision is converted inline, because the compiler's helper functions are not in every process.
 _MATHEMATICS = ("sin", "cos", "pow", "atan2", "fmod", "fma", "floor", "ceil", "trunc", "rint")
-_RUNTIME = ("memcpy", "memmove", "memset", "bzero", "__bzero", "__chkstk")
+_RUNTIME = ("malloc", "free", "memcpy", "memmove", "memset", "bzero", "__bzero", "__chkstk")
 
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):

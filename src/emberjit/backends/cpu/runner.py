@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from emberjit.backends.cpu.builder import Module
 from emberjit.backends.cpu.builtins import POSITIONAL, builtin
-from emberjit.backends.cpu.instructions import FAILURE_SLOT
+from emberjit.backends.cpu.instructions import FAILED_CHECK, FAILURE_SLOT
 from emberjit.ir.arrays import address_of
 from emberjit.ir.loops import MAX_SLOTS, Address, Launch, Scalar
 from emberjit.ir.nodes import Guard, Inline, Location, Node, Step
@@ -48,6 +48,12 @@ releasing:
   br label %done
 done:
   %status = phi i32 [%brief, %holding], [%long, %releasing]
+  %starved = icmp slt i32 %status, 0
+  br i1 %starved, label %raising, label %returning
+raising:
+  %nothing = call ptr $PyErr_NoMemory()
+  ret ptr %nothing
+returning:
   %wide = zext i32 %status to i64
   %passed = call ptr $PyLong_FromSsize_t(i64 %wide)
   ret ptr %passed
@@ -65,7 +71,8 @@ class Program(bytes):
 
 
 def emit_runner(module: Module) -> None:
-    """`i32 run_batch(ptr program, ptr values)`, which is 0 once a kernel has failed."""
+    """`i32 run_batch(ptr program, ptr values)`, which is 1, or 0 after a failed check, or -1
+    if a kernel found no memory."""
     f = module.function(NAME, "i32", [("ptr", "%program"), ("ptr", "%values")])
 
     def at(pointer: str, index: int | str) -> str:
@@ -84,8 +91,10 @@ def emit_runner(module: Module) -> None:
             f.do(f"store i64 {value}, ptr {at(block, slots.index)}")
             slots.carry(at(pair, 2))
         f.do(f"call void {word(entry, 0, 'ptr')}(ptr {block})")
-        with f.when(f.emit(f"icmp ne i64 {word(block, FAILURE_SLOT)}, 0"), unlikely=True):
-            f.ret("0")
+        reason = word(block, FAILURE_SLOT)
+        with f.when(f.emit(f"icmp ne i64 {reason}, 0"), unlikely=True):
+            is_check = f.emit(f"icmp eq i64 {reason}, {FAILED_CHECK}")
+            f.ret(f.emit(f"select i1 {is_check}, i32 0, i32 -1"))
         kernels.carry(slots.results[0])
     f.ret("1")
 

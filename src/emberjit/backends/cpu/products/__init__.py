@@ -10,8 +10,9 @@ It picks one of three forms when it runs.
 
 A convolution is a second kernel, of the `blocks` form, whose copy gathers an image's windows.
 
-Copies are on the stack of the thread that uses them. The order of an element's sum depends on the
-sizes and strides alone, so results do not depend on the number of threads.
+Each thread takes room for its blocks from the heap, since its stack may be small. The order of an
+element's sum depends on the sizes and strides alone, so results do not depend on the number of
+threads.
 """
 
 from emberjit.backends.cpu.products.choice import beats_library

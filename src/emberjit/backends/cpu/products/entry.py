@@ -43,7 +43,8 @@ def _share_out(f: Function, form: Form) -> None:
 def _emit_part(f: Function, kind: type[Form]) -> None:
     problem, begin, end = Problem(f), integer(f, "%begin"), integer(f, "%end")
     form = kind(problem)
-    with counting(f, begin.binary("udiv", form.units), pieces(end, form.units)) as band:
+    bands = begin.binary("udiv", form.units), pieces(end, form.units)
+    with form.working(), counting(f, *bands) as band:
         passed = band * form.units
         first, last = most(begin - passed, 0), least(end - passed, form.units)
         operands = problem.operands(band.binary("udiv", form.bands))

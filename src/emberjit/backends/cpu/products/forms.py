@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from emberjit.backends.cpu.products import dots, tiles
 from emberjit.backends.cpu.products.matrices import (
@@ -18,7 +20,7 @@ from emberjit.backends.cpu.products.matrices import (
     most,
     pieces,
 )
-from emberjit.backends.cpu.products.panels import pack, panels_on_stack
+from emberjit.backends.cpu.products.panels import pack, panel_on_stack, panels_on_heap
 from emberjit.backends.cpu.products.windows import pack_windows
 from emberjit.backends.cpu.registers import Register
 from emberjit.ir.products import MOST_TAPS
@@ -34,6 +36,11 @@ class Form(ABC):
 
     def __init__(self, problem: Problem) -> None:
         self.f, self.problem = problem.f, problem
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Around all that one thread computes."""
+        yield
 
     @abstractmethod
     def emit(self, whole: Operands, band: Register, first: Register, last: Register) -> None:
@@ -108,7 +115,7 @@ class Streams(Form):
         f, problem, width = self.f, self.problem, self.width
         stop = least(last * width, problem.columns)
         edge, tile = stop & -width, tiles.full_tile(problem.rows)
-        panel = panels_on_stack(f, self.NEAR_DEPTH, width)
+        panel = panel_on_stack(f, self.NEAR_DEPTH)
         is_short = integer(f, whole.right.down).compare("sle", self.SHORT)
         step = integer(f, self.DEPTH).replace(is_short, self.NEAR_DEPTH)
         with counting(f, 0, problem.depth, step) as start:
@@ -143,6 +150,11 @@ class Blocks(Form):
         slabs = integer(self.f, 1).replace(is_tall, pieces(problem.rows, 2 * self.ROWS) * 2)
         self.bands, self.units = slabs * self.across, pieces(self.strips, slabs)
 
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with panels_on_heap(self.DEPTH, least(self.panels * self.width, self.COLUMNS)) as self.room:
+            yield
+
     def emit(self, whole: Operands, band: Register, first: Register, last: Register) -> None:
         f, problem, width = self.f, self.problem, self.width
         above, band = (
@@ -154,8 +166,7 @@ class Blocks(Form):
             (one * self.panels).binary("udiv", self.across) * width for one in (band, band + 1)
         )
         whole, columns = whole.at(0, side), least(end, problem.columns) - side
-        edge, step = columns & -width, self._step()
-        panels = panels_on_stack(f, self.DEPTH, self.COLUMNS)
+        edge, step, panels = columns & -width, self._step(), self.room
         with counting(f, 0, problem.depth, step) as start:
             block, depth = whole.from_depth(start), least(problem.depth - start, step)
             self._pack(panels, block.right, (start, side), (depth, columns))

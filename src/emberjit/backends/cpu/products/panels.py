@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from emberjit.backends.cpu.accesses import first_lanes
 from emberjit.backends.cpu.builder import Function, Module
+from emberjit.backends.cpu.instructions import NO_MEMORY, fail
 from emberjit.backends.cpu.products.matrices import (
+    LINE,
     Matrix,
     call,
     counting,
+    integer,
     interleave,
     lanes_of,
     least,
@@ -19,12 +25,24 @@ from emberjit.backends.cpu.products.tiles import width_of
 from emberjit.backends.cpu.registers import Register
 
 
-def panels_on_stack(f: Function, depth: int, columns: int) -> Matrix:
-    """Room for a block. `at` finds the panel that starts at a column.
+def panel_on_stack(f: Function, depth: int) -> Matrix:
+    width = width_of(f.target)
+    return Matrix.on_stack(f, depth * width, width, depth)
 
-    A spare row keeps the panels from all starting in the same set of the cache.
-    """
-    return Matrix.on_stack(f, (depth + 1) * columns, width_of(f.target), depth + 1)
+
+@contextmanager
+def panels_on_heap(depth: int, columns: Register) -> Iterator[Matrix]:
+    """Room for a block, without which the function returns. `at` finds the panel that starts at a
+    column. A spare row keeps the panels from all starting in the same set of the cache."""
+    f, line = columns.function, 4 * LINE
+    size = columns * (4 * (depth + 1)) + line
+    pointer = f.call("ptr", "malloc", [("i64", size.name)])
+    address = integer(f, f.emit(f"ptrtoint ptr {pointer} to i64"))
+    with f.when(address.compare("eq", 0).name, unlikely=True):
+        fail(f, NO_MEMORY)
+        f.ret()
+    yield Matrix((address + line) & -line, width_of(f.target), depth + 1)
+    f.call("void", "free", [("ptr", pointer)])
 
 
 def pack(panels: Matrix, source: Matrix, depth: Register, columns: Register) -> None:
