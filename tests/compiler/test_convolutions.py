@@ -108,6 +108,7 @@ def test_what_stays_with_torch():
         (x, weight[:, :1].contiguous(), None, 1, 0, 1, 8),
         (x, torch.randn(8, 8, 17, 17)),
         (x[:0], weight),
+        (torch.randn(4, 8, 4, 4), weight),
     ]:
         assert Compiled(F.conv2d, *args).torch_calls == ["conv2d"]
 

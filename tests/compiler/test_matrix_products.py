@@ -1,7 +1,10 @@
 """The product kernel against eager: sizes, layouts, special values, and what stays with torch."""
 
+import ctypes
+import dataclasses
 import math
 import random
+import threading
 
 import pytest
 import torch
@@ -11,8 +14,9 @@ from planning import Compiled, Varying, agree, tilings
 import emberjit
 from emberjit.backends.cpu import loader
 from emberjit.backends.cpu.cache import module_text
-from emberjit.backends.cpu.target import FOREIGN_TARGETS
+from emberjit.backends.cpu.target import FOREIGN_TARGETS, host_target
 from emberjit.ir.products import ProductKernel
+from emberjit.ops.contractions import SHORT_SUM
 
 KERNEL = ProductKernel(torch.float32)
 # Around the edges of tiles, vectors, panels and blocks.
@@ -53,7 +57,7 @@ def test_random_sizes_and_layouts(target):
     chance = random.Random(target.vector_bytes + target.vector_registers)
     torch.manual_seed(0)
     for _ in range(120):
-        rows, columns, depth = chance.choice(SIZES), chance.choice(SIZES[1:]), chance.choice(SIZES)
+        rows, columns, depth = map(chance.choice, (SIZES, SIZES[1:], SIZES[1:]))
         if chance.random() < 0.25:
             rows, columns, depth = rows % 12 + 1, min(columns, 65), chance.choice((513, 1030, 2049))
         args = [laid_out(chance, rows, depth), laid_out(chance, depth, columns)]
@@ -62,7 +66,7 @@ def test_random_sizes_and_layouts(target):
             function = torch.addmm
             args.insert(0, whole_numbers(*chance.choice([(columns,), (rows, columns)])))
         if rows * columns * depth <= 1 << 21:
-            multiplied(function, *args, target=target, exact=True)
+            multiplied(function, *args, target=target, exact=True, symbolic=depth <= SHORT_SUM)
 
 
 @pytest.mark.parametrize("target", FOREIGN_TARGETS, ids=str)
@@ -71,7 +75,7 @@ def test_it_compiles_for_other_processors(target):
     assert ("fmla" if target.is_arm else "zmm" if target.vector_bytes == 64 else "vfmadd") in code
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(257, 300), (1031, 257), (2050, 513)])
+@pytest.mark.parametrize(("rows", "columns"), [(257, 300), (1031, 257), (2050, 511)])
 def test_many_blocks(rows, columns):
     depth = (1 << 21) // (rows * columns)
     args = whole_numbers(columns), whole_numbers(rows, depth), whole_numbers(depth, columns)
@@ -97,7 +101,7 @@ def test_random_batches():
             + [([depth], [*right, depth, columns]), ([*left, rows, depth], [depth])]
         )
         args = laid_out(chance, *left), laid_out(chance, *right)
-        multiplied(torch.matmul, *args, exact=True, symbolic=number % 2)
+        multiplied(torch.matmul, *args, exact=True, symbolic=number % 2 or depth <= SHORT_SUM)
 
 
 @pytest.mark.parametrize(
@@ -120,6 +124,14 @@ def test_einsum(equation, left, right):
 def test_rows_times_rows_is_a_reduction():
     args = whole_numbers(5, 1, 9), whole_numbers(5, 9, 1)
     multiplied(lambda a, b: torch.bmm(a, b) + 1, *args, count=0, exact=True)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [((9, 2, 2), (9, 2, 1)), ((9, 3), (3,)), ((4,), (4, 9)), ((7, 1), (1, 9))]
+)
+def test_short_sums_fuse_with_their_neighbours(left, right):
+    args = whole_numbers(*left), whole_numbers(*right)
+    multiplied(lambda a, b: (a @ b).relu(), *args, count=0, launches=1, exact=True)
 
 
 @pytest.mark.parametrize("bias", [(), (1,), (9,), (7, 1), (7, 9), (1, 9)], ids=str)
@@ -213,6 +225,33 @@ def test_results_do_not_depend_on_the_number_of_threads():
     torch.testing.assert_close(results[0], forms(*args), atol=1e-3, rtol=1e-4)
     for other in results[1:]:
         torch.testing.assert_close(other, results[0], atol=0, rtol=0)
+
+
+def test_a_thread_with_a_small_stack():
+    def blocks(x, w, image, filters):
+        return x @ w, F.conv2d(image, filters)
+
+    args = [whole_numbers(*own) for own in [(20, 130), (130, 300), (1, 30, 9, 9), (8, 30, 3, 3)]]
+    compiled, results = multiplied(blocks, *args), []
+    assert not compiled.torch_calls
+    thread = threading.Thread(target=lambda: results.extend(compiled(*args)))
+    previous = threading.stack_size(1 << 17)  # the least that every platform allows
+    try:
+        thread.start()
+    finally:
+        threading.stack_size(previous)
+    thread.join()
+    torch.testing.assert_close(results, blocks(*args), atol=0, rtol=0)
+
+
+def test_no_memory_for_a_block_is_an_error(monkeypatch):
+    refuse = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(lambda size: None)
+    symbols = loader._symbols() | {"malloc": ctypes.cast(refuse, ctypes.c_void_p).value}
+    monkeypatch.setattr(loader, "_symbols", lambda: symbols)
+    uncached = dataclasses.replace(host_target(), features=host_target().features + ",")
+    args = whole_numbers(20, 9), whole_numbers(9, 20)
+    with pytest.raises(MemoryError):
+        Compiled(torch.mm, *args, target=uncached)(*args)
 
 
 def deep(x, w):

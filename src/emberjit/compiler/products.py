@@ -143,9 +143,8 @@ def _in_kernel_order(task: Task, column: int | None) -> Task:
     rows = [loop for loop in others if _is_still(task, _RIGHT, loop)]
     row = max(rows, key=lambda loop: hint(task.extents[loop]), default=None)
     batch = [loop for loop in others if loop != row]
-    assert len(batch) <= BATCH_LOOPS and len(task.extents) <= task.kept + 1
-    depth = task.kept if task.kept < len(task.extents) else None
-    loops = [*[None] * (BATCH_LOOPS - len(batch)), *batch, row, column, depth]
+    assert len(batch) <= BATCH_LOOPS and len(task.extents) == task.kept + 1
+    loops = [*[None] * (BATCH_LOOPS - len(batch)), *batch, row, column, task.kept]
     extents = [1 if loop is None else task.extents[loop] for loop in loops]
     # Along a loop of one trip, neighbours may as well be adjacent, which every form can use.
     task = task.with_loops(extents, DEPTH, lambda own: [1 if k is None else own[k] for k in loops])

@@ -117,7 +117,7 @@ class Product(Contraction):
     """The addend, if any, plus the sum of `left * right` over the axes that follow the result's.
 
     Each factor has all the axes, and broadcasts only along the result's. Of those at most five have
-    a size other than 1, and along at least one a factor broadcasts.
+    a size other than 1, and along at least one a factor broadcasts. A sum has several terms.
     """
 
     addend: Term | None

@@ -14,6 +14,9 @@ from emberjit.ops.layouts import coincide, contiguous_strides, numel
 from emberjit.ops.values import Sizes, Value, read
 
 FEWEST_FILTERS = 8  # in a group of a convolution; fewer do not repay copying the windows
+FEWEST_WINDOWS = 8  # fewer leave a tile mostly empty, while torch fills its own from several images
+FEW_IMAGES = 3
+SHORT_SUM = 4  # terms that are better spelled out than given to tiles with one row or one term
 _SETTINGS = {name: getattr(torch.backends.mkldnn, name) for name in ("matmul", "conv")}
 
 
@@ -36,7 +39,10 @@ def contract(
     _require_float32(use, "matmul", left, right, *([] if addend is None else [addend]))
     pairs = list(zip(left.sizes, right.sizes))
     require(all((a == 1) == (b == 1) for a, b in pairs[rank:]))
-    if all((a == 1) == (b == 1) for a, b in pairs):
+    broadcasting = {a == 1 for a, b in pairs if (a == 1) != (b == 1)}
+    depth = numel(left.sizes[rank:])
+    is_short = type(depth) is int and depth <= (SHORT_SUM if len(broadcasting) == 1 else 1)
+    if is_short or not broadcasting:
         total = (left * right).reduce("add", range(rank, len(pairs))).arrange(range(rank))
         return total if addend is None else total + addend
     require(sum(size != 1 for size in sizes) <= BATCH_LOOPS + 1)
@@ -66,6 +72,8 @@ def convolve(
     count = len(weight.sizes) - 2
     require(count <= 2 and hint(numel(weight.sizes[2:])) <= MOST_TAPS)
     require(hint(weight.sizes[0]) >= FEWEST_FILTERS * groups and use.result.is_contiguous())
+    images_in_batch, windows = (hint(numel(own)) for own in (sizes[: -count - 1], sizes[-count:]))
+    require(windows >= FEWEST_WINDOWS or images_in_batch <= FEW_IMAGES)
     require(coincide(weight, View(weight, weight.sizes, contiguous_strides(weight.sizes)).tensor()))
     extents = [size + 2 * margin for size, margin in zip(x.sizes[-count:], options[1])]
     span = sum(extent * stride for extent, stride in zip(extents, x.strides[-count:]))
