@@ -431,3 +431,67 @@ def test_new_data_is_missed_where_eager_saves_a_view(twice):
         return step
 
     agree(scenario, calls=2)
+
+
+def ripple(x):
+    return x.sin().cos().exp()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: ripple(a + b.view(4, 3).view(3, 4)),
+        lambda a, b: ripple(torch.cat([a]) + b),
+        lambda a, b: ripple(a[:3] + b[:, :4]),
+        lambda a, b: ripple(a) * 2 + b[:3],
+    ],
+)
+def test_gradients_share_no_memory_and_accumulate(function):
+    def scenario(jit):
+        compiled = jit(function)
+
+        def step(number):
+            a, b, given = *torch.randn(2, 3, 4), torch.ones(3, 4)
+            for _ in range(2):
+                compiled(a.requires_grad_(), b.requires_grad_()).backward(given)
+            return a.grad, b.grad, given
+
+        return step
+
+    agree(scenario)
+
+
+@pytest.mark.parametrize(
+    "function, make",
+    [
+        (lambda w, x: F.rms_norm(x, (4,), w[0], 1e-5), lambda: torch.randn(3, 4)),
+        (lambda w, x: w @ x, lambda: torch.randn(2, 4, 5)),
+        (lambda w, x: F.cross_entropy(w[None], x), lambda: torch.randint(1, 3, (1, 8))[:, ::2]),
+    ],
+)
+def test_a_batch_that_eager_does_not_save_may_be_refilled(function, make):
+    def scenario(jit):
+        compiled = jit(lambda w, x: ripple(function(w, x)))
+
+        def step(number):
+            w, x = torch.randn(3, 4, requires_grad=True), make()
+            y = compiled(w, x)
+            x.zero_()
+            return torch.autograd.grad(y.sum(), w)
+
+        return step
+
+    agree(scenario)
+
+
+def test_a_changing_option_of_an_activation():
+    def scenario(jit):
+        compiled = jit(lambda x, alpha: ripple(F.celu(x, alpha)))
+
+        def step(number):
+            x, _ = leaves()
+            return torch.autograd.grad(compiled(x, 0.5 + number // 2).sum(), x)
+
+        return step
+
+    agree(scenario, calls=4)

@@ -195,6 +195,11 @@ keeps_graph: Callable[[], bool] = vars(torch._C._autograd)["_get_current_graph_t
 _runs_every_node: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself, unless it is a view."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
     return [tensor._version for tensor in tensors]
 

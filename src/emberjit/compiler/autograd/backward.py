@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from emberjit.compiler.autograd.residuals import Residuals
+from emberjit.ir import torch_private
 from emberjit.ir.nodes import Node, Operand
 from emberjit.ir.sizes import Expression, substituted
 from emberjit.ir.tensors import Tensor
@@ -81,7 +82,20 @@ def gradients(
                     grads[target] = grads[target] + part if target in grads else part
         for result in stage.results:
             values.known.pop(result, None)
-    return grads
+    return _kept_apart(grads)
+
+
+def _kept_apart(grads: Mapping[Tensor, Traced]) -> dict[Tensor, Traced]:
+    """A leaf takes for its `.grad` a tensor that nothing else holds, even one that has views.
+
+    In eager the nodes that have yet to make those views hold it, but ours all arrive at once.
+    """
+    firsts: dict[torch.Tensor, torch.Tensor] = {}
+    apart = {}
+    for edge, grad in grads.items():
+        first = firsts.setdefault(torch_private.base_of(grad.real), grad.real)
+        apart[edge] = grad if first is grad.real else grad.clone()
+    return apart
 
 
 def _argument(values: Values, stage: Stage, arriving: list[Traced | None], name: str) -> Any:

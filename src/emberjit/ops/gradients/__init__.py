@@ -12,13 +12,12 @@ from emberjit.ops.gradients import (  # noqa: F401  (importing a family declares
 )
 from emberjit.ops.gradients.declarations import Stage, stage_of
 from emberjit.ops.gradients.expansions import copy_of, expanded, out_of_place
-from emberjit.ops.gradients.tape import Tape, Traced, Untraceable
+from emberjit.ops.gradients.tape import Tape, Traced
 
 __all__ = [
     "Stage",
     "Tape",
     "Traced",
-    "Untraceable",
     "copy_of",
     "expanded",
     "out_of_place",

@@ -254,7 +254,10 @@ _fused(activations.silu, _silu)
 _fused(activations.mish, _mish)
 _fused(activations.softplus, _softplus)
 _fused(activations.elu, lambda grad, x, alpha: _exponential_unit(grad, x, alpha, 1, 1))
-_fused(activations.celu, lambda grad, x, alpha: _exponential_unit(grad, x, 1, 1, 1 / alpha))
+_fused(
+    activations.celu,
+    lambda grad, x, alpha, tape: _exponential_unit(grad, x, 1, 1, 1 / tape.known(alpha)),
+)
 _fused(
     activations.selu,
     lambda grad, x: _exponential_unit(

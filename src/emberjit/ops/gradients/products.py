@@ -57,6 +57,12 @@ def _refolded(**operands: Tensor) -> list[str]:
     ]
 
 
+def _copied_by_matmul(x: Tensor, other: Tensor) -> list[str]:
+    """For a matrix that is trained, eager transposes and folds a batch on its right."""
+    folds = x.requires_grad and len(x.sizes) == 2 < len(other.sizes)
+    return ["other"] if folds else _refolded(x=x, other=other)
+
+
 def _batched(**operands: Tensor) -> list[str]:
     return [name for name, tensor in operands.items() if len(tensor.sizes) > 2]
 
@@ -68,7 +74,7 @@ def _are_matrices(*tensors: Tensor) -> bool:
 derive(
     products.matmul,
     when=lambda x, other: _are_matrices(x, other),
-    copies=lambda x, other: _refolded(x=x, other=other),
+    copies=_copied_by_matmul,
     views=lambda x, other: _batched(x=x, other=other),
     is_product=True,
     x=lambda grad, other, x_strides: _of_left(grad, other, x_strides),

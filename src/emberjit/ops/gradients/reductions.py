@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from emberjit.ir.nodes import Operand
+from emberjit.ir.tensors import Tensor
 from emberjit.ops import losses, norms, reductions
 from emberjit.ops.declarations import OPERATIONS, spread
 from emberjit.ops.gradients.declarations import derive
@@ -158,7 +159,11 @@ def _declare_norm(operation: Any, *, centres: bool, **options: Any) -> None:
 
 _declare_norm(norms.layer_norm, centres=True, bias=same)
 _declare_norm(
-    norms.rms_norm, centres=False, when=lambda x, eps: eps is not None and x.dtype not in HALVES
+    norms.rms_norm,
+    centres=False,
+    when=lambda x, eps: eps is not None and x.dtype not in HALVES,
+    # For the weight's gradient alone, eager saves only the input at unit size.
+    copies=lambda x: () if x.requires_grad else ("x", "weight"),
 )
 
 
@@ -225,4 +230,14 @@ def _at_classes(
     return (-grad * shares).unsqueeze(1).where(is_class & counts.unsqueeze(1), 0.0)
 
 
-derive(losses.negative_log_likelihood, when=lambda is_lowered: is_lowered, x=_at_classes)
+def _is_gathered(target: Tensor) -> bool:
+    """Eager makes a target contiguous in order to view it at another rank."""
+    return len(target.sizes) > 1 and target.strides != contiguous_strides(target.sizes)
+
+
+derive(
+    losses.negative_log_likelihood,
+    when=lambda is_lowered: is_lowered,
+    copies=lambda target: ("target",) if _is_gathered(target) else (),
+    x=_at_classes,
+)

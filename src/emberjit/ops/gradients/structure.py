@@ -76,7 +76,12 @@ derive(
     when=lambda x, result: result.memory is x.memory and not _selects_all(x, result),
     x=lambda grad, x_sizes, index: _among_zeros(grad, x_sizes, lambda z: z[index]),
 )
-derive(indexing.getitem, when=lambda x, result: result.memory is x.memory, x=_reshaped)
+# Eager's is new memory here too, which a leaf may take for its `.grad`.
+derive(
+    indexing.getitem,
+    when=lambda x, result: result.memory is x.memory,
+    x=lambda grad, x_sizes: grad.reshape(x_sizes).clone(),
+)
 
 
 def _selects_all(x: Tensor, result: Tensor) -> bool:
