@@ -160,7 +160,8 @@ def _operate(
     writes = tuple(map(given.node_for, behaviour.writes))
     roots = [node.memory.root for node in writes if node.memory.root.origin is not None]
     # A write that autograd records changes the input's history, which cannot be put back.
-    if roots and (_is_tracked(state, given) or not state.can_write(roots)):
+    is_recorded = state.modes.grad and any(node.requires_grad for node in (*writes, *roots))
+    if roots and (is_recorded or not state.can_write(roots)):
         raise Unmodelled
     try:
         result = function(*given.reals, **given.keyword_reals)
