@@ -193,6 +193,7 @@ def through_torch_save(table):
 def test_copies_keep_order_and_drop_history(restore):
     (value,) = leaves(1)
     table = TensorMap({"z": value * 2, -0.0: ONE, torch.ones(2, dtype=torch.bfloat16): TWO})
+    table = table.insert(torch.tensor(1 << 63, dtype=torch.uint64), ONE).insert(ONE[:0], TWO)
     restored = restore(table)
     assert restored == table and repr(list(restored)) == repr(list(table))
     restored["z"].sum().backward()
@@ -208,5 +209,6 @@ def test_pickles_name_public_paths():
 
 def test_the_stored_layout_opens():
     table = emberjit.TensorMap.__new__(emberjit.TensorMap)
-    table.__setstate__({"keys": ["a", torch.tensor(1)], "values": [ONE, TWO]})
-    assert table == TensorMap({"a": ONE, 1: TWO})
+    key = torch.int16, (1, 2), bytearray([7, 0, 0, 1])
+    table.__setstate__({"keys": ["a", key], "values": [ONE, TWO]})
+    assert table == TensorMap({"a": ONE, torch.tensor([[7, 256]], dtype=torch.int16): TWO})

@@ -20,6 +20,7 @@ class Packed(NamedTuple):
 
 Key: TypeAlias = torch.Tensor | str | int | float
 Frozen: TypeAlias = Packed | str
+Stored: TypeAlias = tuple[torch.dtype, tuple[int, ...], bytearray] | str
 
 # As Python numbers, these keep every bit. A narrow float's NaN would not.
 _SCALAR_FORMATS = {torch.int64: "=q", torch.int32: "=i", torch.float64: "=d", torch.bool: "=?"}
@@ -76,6 +77,15 @@ def _unpack(key: Packed) -> torch.Tensor:
     if not key.elements:
         return torch.empty(key.shape, dtype=key.dtype, device="cpu")
     return torch.frombuffer(bytearray(key.elements), dtype=key.dtype).view(key.shape).clone()
+
+
+def stored(key: Frozen) -> Stored:
+    """Not a tensor, since torch cannot unpickle those of all dtypes: uint64, for one."""
+    return key if isinstance(key, str) else (key.dtype, key.shape, bytearray(key.elements))
+
+
+def restored(key: Stored) -> Frozen:
+    return key if isinstance(key, str) else Packed(key[0], key[1], bytes(key[2]))
 
 
 def stack(keys: Sequence[Frozen]) -> torch.Tensor | list[str]:

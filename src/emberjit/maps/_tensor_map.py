@@ -137,10 +137,10 @@ class TensorMap(Mapping[Any, torch.Tensor]):
         """The stored layout. As in any pickled tensor, `requires_grad` stays and history goes."""
         entries = self._ordered()
         values = [value.detach().requires_grad_(value.requires_grad) for value in entries.values()]
-        return {"keys": list(map(_keys.thaw, entries)), "values": values}
+        return {"keys": list(map(_keys.stored, entries)), "values": values}
 
     def __setstate__(self, state: dict[str, list[Any]]) -> None:
-        self._adopt(list(zip(map(_keys.freeze, state["keys"]), state["values"], strict=True)))
+        self._adopt(list(zip(map(_keys.restored, state["keys"]), state["values"], strict=True)))
 
 
 def dtype_at(table: TensorMap, key: Key) -> torch.dtype:
