@@ -34,6 +34,17 @@ def test_results_do_not_depend_on_threads():
     torch.testing.assert_close(churn(1), churn(3), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("width, offset", [(32, 0), (32, 1), (20, 0)])
+def test_rows_are_streamed_only_as_whole_lines(width, offset, monkeypatch):
+    monkeypatch.setattr(rows, "_UNCACHED_BYTES", 0)
+    whole, numbers = torch.zeros(offset + 101 * width), torch.arange(5000) % 102 - 1
+    matrix, values = whole[offset:-width].view(100, width), torch.randn(5000, width)
+    rows.scatter(matrix, numbers, values)
+    last = dict(zip(numbers.tolist(), range(5000)))
+    assert torch.equal(matrix, values[[last[row] for row in range(100)]])
+    assert not whole[-width:].any()
+
+
 def passes(table):
     """How many buckets all ids together have found full."""
     return int(table._table.index._buckets.view(torch.int32)[:, -1].sum())
@@ -97,6 +108,7 @@ def test_kernels_compile_for_other_machines(target):
     for routine, kinds, constants in [
         (buckets._find, [table, None, one, one, None], {"pads": True}),
         (buckets._place, [table, None, one, one], {}),
+        (rows._scatter, [table, one, table], {"streams": True}),
         (rows._pool, [half, one, one, half], {"mode": "max"}),
     ]:
         assert isinstance(routine, routines.Routine)

@@ -13,7 +13,6 @@ A routine is compiled at its first call, for the dtypes and row widths of the te
 from __future__ import annotations
 
 import ctypes
-import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -58,6 +57,13 @@ class Place:
         typed = Register(f, self.dtype, self.lanes, "").like(value).typed
         f.do(f"store {typed}, ptr {self.pointer}, align {self.dtype.itemsize}")
 
+    def stream(self, value: Register) -> None:
+        """Store an aligned vector without reading its line. Only a `fence` shows it to others."""
+        f = self.address.function
+        f.module.declare("!1 = !{i32 1}")
+        alignment = self.lanes * self.dtype.itemsize
+        f.do(f"store {value.typed}, ptr {self.pointer}, align {alignment}, !nontemporal !1")
+
     def add_atomically(self, amount: Register | int) -> None:
         f = self.address.function
         typed = Register(f, self.dtype, 1, "").like(amount).typed
@@ -78,7 +84,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Array:
-    """A tensor, as `length` rows of `width` elements."""
+    """A vector or matrix, as `length` rows of `width` elements."""
 
     start: Register
     length: Register
@@ -139,6 +145,9 @@ class Code:
         """Add to the routine's result."""
         Place(self.arguments).add_atomically(amount)
 
+    def fence(self) -> None:
+        self.function.do("fence seq_cst")
+
     def when(self, condition: Register, *, unlikely: bool = False) -> AbstractContextManager[None]:
         return self.function.when(condition.name, unlikely=unlikely)
 
@@ -187,16 +196,17 @@ class Routine:
             else:
                 shape = arg.shape
                 words += _checked_address(arg), shape[0]
-                kinds.append((arg.dtype, math.prod(shape[1:])))
+                kinds.append((arg.dtype, shape[1] if len(shape) > 1 else 1))
         key = (*kinds, *constants.items())
-        if key not in self._compiled:
+        compiled = self._compiled.get(key)
+        if compiled is None:
             target = host_target()
             text = self.text(kinds, constants, target)
             library = loader.load(loader.compile_object(text, target))
             # Of two threads that compile at once, neither may unload the code that the other runs.
-            self._compiled.setdefault(key, (_ENTRY(library.address("run")), library))
+            compiled = self._compiled.setdefault(key, (_ENTRY(library.address("run")), library))
         block = (ctypes.c_int64 * len(words))(*words)
-        self._compiled[key][0](block, over, grain)
+        compiled[0](block, over, grain)
         return int(block[0])
 
     def text(self, kinds: Sequence[Kind], constants: Mapping[str, Hashable], target: Target) -> str:

@@ -16,20 +16,17 @@ _LINE, _PREFETCHED_LINES = 64, 8
 # A thread of `scatter` takes some of 2 ** _SHARE_BITS shares of the matrix, made of blocks of rows.
 _SHARE_BITS, _BLOCK_BITS = 6, 14
 _BATCH = 1024
+# From this size on, the rows that a large batch overwrites are taken not to be in the caches.
+_UNCACHED_BYTES = 1 << 25
 _POOLED_COLUMNS = 64
 
 
 def gather(matrix: torch.Tensor, rows: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """`matrix[rows]`, with `rows` taken to have this shape."""
-    result = matrix.new_empty((*shape, matrix.shape[1]))
-    count = rows.numel()
-    _gather(
-        matrix,
-        rows,
-        result.view(count, matrix.shape[1]),
-        over=count,
-        grain=_rows_to_a_thread(matrix),
-    )
+    count, width = rows.numel(), matrix.shape[1]
+    result = matrix.new_empty((*shape, width))
+    flat = result if len(shape) == 1 else result.view(count, width)
+    _gather(matrix, rows, flat, over=count, grain=_rows_to_a_thread(matrix))
     return result
 
 
@@ -38,8 +35,10 @@ def scatter(matrix: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> N
     if values.shape != (len(rows), matrix.shape[1]) or values.dtype != matrix.dtype:
         raise ValueError("the values do not fit the rows of the matrix")
     shares = 1 << _SHARE_BITS
-    grain = 1 if len(rows) > _rows_to_a_thread(matrix) else shares
-    _scatter(matrix, rows, values, over=shares, grain=grain)
+    is_large = len(rows) > _rows_to_a_thread(matrix)
+    has_whole_lines = not (matrix.data_ptr() | matrix.shape[1] * matrix.itemsize) % _LINE
+    streams = is_large and has_whole_lines and matrix.nbytes >= _UNCACHED_BYTES
+    _scatter(matrix, rows, values, over=shares, grain=1 if is_large else shares, streams=streams)
 
 
 def pool(
@@ -74,6 +73,13 @@ def _copy(code: Code, target: Place, source: Place, size: int) -> None:
     code.function.call("void", "llvm.memcpy.p0.p0.i64", [*arguments, ("i1", "false")])
 
 
+def _stream(code: Code, target: Place, source: Place, size: int) -> None:
+    """A copy of whole lines, which spares fetching what they replace."""
+    with code.loop(0, size, _LINE) as offset:
+        line = Place(source.address + offset, torch.int8, _LINE).get()
+        Place(target.address + offset, torch.int8, _LINE).stream(line)
+
+
 @routine
 def _gather(code: Code, matrix: Array, rows: Array, result: Array) -> None:
     size = matrix.row_bytes
@@ -91,9 +97,9 @@ def _gather(code: Code, matrix: Array, rows: Array, result: Array) -> None:
 
 
 @routine
-def _scatter(code: Code, matrix: Array, rows: Array, values: Array) -> None:
+def _scatter(code: Code, matrix: Array, rows: Array, values: Array, streams: bool) -> None:
     """Each thread goes through all the rows in order, and writes those of its own shares."""
-    own = code.scratch(_BATCH)
+    own, copy = code.scratch(_BATCH), _stream if streams else _copy
     with code.loop(0, rows.length, _BATCH) as first:
         count = code.variable(0)
         with code.loop(first, (first + _BATCH).intrinsic("smin", rows.length)) as i:
@@ -103,10 +109,15 @@ def _scatter(code: Code, matrix: Array, rows: Array, values: Array) -> None:
             count.set(count.get() + is_own.convert("zext", torch.int64))
         positions = Array(own.start, count.get(), own.dtype, own.width)
         with code.loop(0, positions.length) as j:
-            _prefetch(matrix.at(rows[positions.ahead_of(j)]), matrix.row_bytes)
+            soon = positions.ahead_of(j)
+            _prefetch(values.at(soon), matrix.row_bytes)
+            if not streams:
+                _prefetch(matrix.at(rows[soon]), matrix.row_bytes)
             row = rows[positions[j]]
             with code.when(matrix.holds(row)):
-                _copy(code, matrix.at(row), values.at(positions[j]), matrix.row_bytes)
+                copy(code, matrix.at(row), values.at(positions[j]), matrix.row_bytes)
+    if streams:
+        code.fence()
 
 
 @routine
