@@ -60,6 +60,13 @@ def test_the_last_of_several_inserts_wins(rows_by):
     assert table(ids(1, 4, 9, 0))[:, 0].tolist() == [3, 6, 3, 0]
 
 
+def test_rows_may_be_the_tables_own_from_before_it_grew(rows_by):
+    table = DynamicEmbedding(1)
+    table.insert(ids(1, 2), torch.tensor([[1.0], [2.0]]))
+    table.insert(ids(2, 3), table.weight)
+    assert table(ids(1, 2, 3)).tolist() == [[1], [1], [2]]
+
+
 @pytest.mark.parametrize("dtype, dim", [(torch.float32, 133), (torch.bfloat16, 1)], ids=str)
 @pytest.mark.parametrize("mode", ["sum", "mean", "max", "scaled", "learned scales"])
 def test_bags_are_embedding_bags(mode, dtype, dim, rows_by):

@@ -130,17 +130,40 @@ def test_sparse_gradients_share_no_memory():
     assert second.weight.grad.to_dense().sum() == DIM
 
 
-def test_a_gradient_that_would_miss_a_lookup_is_refused():
-    table = DynamicEmbedding(DIM)
-    loss = table(ids(1)).sum() + table(ids(2)).sum()
-    with pytest.raises(RuntimeError, match="has grown since a lookup"):
-        torch.autograd.grad(loss, table.weight, retain_graph=True)
-    with pytest.raises(RuntimeError, match="has grown since a lookup"):
-        loss.backward(inputs=[table.weight], retain_graph=True)
-    loss.backward()
-    for new in (3, 4):
-        loss = table(ids(new)).sum() + table(ids(1)).sum()
-        assert torch.autograd.grad(loss, table.weight)[0].sum() == 2 * DIM
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("is_direct", [False, True])
+def test_a_partial_pass_reaches_the_uses_before_growth(sparse, is_direct):
+    table, scale = DynamicEmbedding(DIM, sparse=sparse), torch.tensor(2.0, requires_grad=True)
+    table(ids(1))
+    first = table.weight if is_direct else table(ids(1))
+    loss = (first.sum() + table(ids(2, 1)).sum() + table(ids(3)).sum()) * scale
+    table(ids(4))
+    inputs = [table.weight, scale, table.weight]
+    found, _, again = torch.autograd.grad(loss, inputs, create_graph=True)
+    loss.backward(inputs=[table.weight], retain_graph=True)
+    for gradient in (found, again, table.weight.grad):
+        assert gradient.is_sparse == (sparse and not is_direct)
+        assert gradient.to_dense()[:, 0].tolist() == [4, 2, 2, 0]
+    assert scale.grad is None and torch.autograd.grad(found.to_dense().sum(), scale)[0] == 4 * DIM
+    assert torch.autograd.grad(scale * 2, table.weight, allow_unused=True) == (None,)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.parametrize("sparse", [False, True])
+def test_growth_keeps_the_history_of_a_gradient(sparse):
+    table, scale = DynamicEmbedding(DIM, sparse=sparse), torch.tensor(2.0, requires_grad=True)
+    ((table(ids(1)).sum() + table(ids(2)).sum()) * scale).backward(create_graph=True)
+    table(ids(3))
+    assert torch.autograd.grad(table.weight.grad.to_dense().sum(), scale)[0] == 2 * DIM
+
+
+def test_autocast_sees_a_changed_weight():
+    table = DynamicEmbedding(DIM, max_size=2)
+    with torch.autocast("cpu"):
+        for number in range(3):
+            table.insert(ids(number), torch.full((1, DIM), number))
+            scores = nn.functional.linear(torch.ones(DIM), table.weight)
+            assert scores.tolist() == (table.keys() * DIM).tolist()
 
 
 @pytest.mark.parametrize("sparse", [False, True])

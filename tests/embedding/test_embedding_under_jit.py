@@ -56,6 +56,17 @@ def test_training_agrees_and_settles(whole, name, max_size):
     assert emberjit.stats(jitted).replayed == settled.replayed + 12, emberjit.explain(jitted)
 
 
+def test_a_partial_pass_reaches_a_segment_from_before_growth():
+    def gradient(table, given):
+        loss = (table.weight * 2 + 1).sum() + (table(given) * 3).sum() + table(given + 1).sum()
+        return torch.autograd.grad(loss, table.weight)[0]
+
+    table, jitted = emberjit.DynamicEmbedding(4), emberjit.jit(gradient, strict=True)
+    for number in range(8):
+        assert jitted(table, ids(2 * number))[:, 0].tolist() == [2] * 2 * number + [3, 1]
+    assert emberjit.stats(jitted).replayed
+
+
 def test_a_table_can_be_jitted_itself():
     table = emberjit.DynamicEmbedding(4)
     jitted = emberjit.jit(table, strict=True)
@@ -97,10 +108,12 @@ def test_other_optimizers_get_no_cut():
     emberjit.DynamicEmbedding(4)
     weight = nn.Parameter(torch.ones(3))
     weight.grad = torch.ones(3)
-    step = emberjit.jit(optim.SGD([weight], lr=1).step, strict=True)
+    optimizer = optim.SGD([weight], lr=1)
+    optimizer.step()  # The first step of a process fills caches of torch's, at cuts.
+    step = emberjit.jit(optimizer.step, strict=True)
     for _ in range(3):
         step()
-    assert weight.tolist() == [-2] * 3 and emberjit.stats(step).cuts == 0
+    assert weight.tolist() == [-3] * 3 and emberjit.stats(step).cuts == 0
 
 
 def test_the_example_learns_as_ids_arrive():

@@ -330,7 +330,9 @@ class Effects(unittest.TestCase):
             self.assertEqual(jitted([type("Items", (list,), {})([1])]), ([1], None))
 
     def test_long_dict_is_not_taken_apart_to_be_copied_or_sorted(self):
-        jitted, dispatcher = jit(lambda table: table.copy() == table and sorted(table, key=abs) > [])
+        jitted, dispatcher = jit(
+            lambda table: table.copy() == table and sorted(table, key=abs) > []
+        )
         self.assertTrue(jitted(dict.fromkeys(range(2000))))
         self.assertLess(sum(len(replay.segment.guards) for replay in dispatcher.replays), 100)
 

@@ -260,14 +260,15 @@ current_backward: Callable[[], int] = torch._C._current_graph_task_id
 after_backward: Any = torch.autograd.Variable._execution_engine.queue_callback
 
 
-def is_partial_backward(accumulator: Any) -> bool:
-    """In a hook of a leaf, whether the pass was given `inputs`."""
-    try:
-        # Only `autograd.grad`, which never runs the accumulator, makes this raise.
-        vars(torch._C)["_will_engine_execute_node"](accumulator)
-    except RuntimeError:
-        return True
-    return not _runs_every_node()
+Accumulator: Any = vars(torch._C)["_functions"].AccumulateGrad
+
+
+def wrap_engine(wrapper: Callable[..., Any]) -> None:
+    """Send each backward pass to `wrapper(run, ...)`, where `run(...)` is the engine's own."""
+    holder: Any = torch.autograd.Variable
+    run = staticmethod(functools.partial(wrapper, holder._execution_engine.run_backward))
+    engine = type("Engine", (torch._C._ImperativeEngine,), {"run_backward": run})
+    holder._execution_engine = engine()
 
 
 # Where LBFGS keeps the size of its parameters, and how FSDP marks the modules that it manages.

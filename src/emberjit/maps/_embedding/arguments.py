@@ -34,7 +34,9 @@ def flat_integers(name: str, value: object) -> torch.Tensor:
     tensor = dense(name, value)
     if tensor.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"{name} must be int64 or int32, not {tensor.dtype}")
-    flat = tensor.to("cpu", torch.int64).resolve_neg().contiguous().view(-1)
+    if tensor.dtype is not torch.int64 or not tensor.is_cpu:
+        tensor = tensor.to("cpu", torch.int64)
+    flat = tensor.resolve_neg().contiguous().flatten()
     return flat if type(flat) is torch.Tensor else flat.as_subclass(torch.Tensor)
 
 

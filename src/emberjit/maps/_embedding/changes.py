@@ -22,6 +22,8 @@ def changing_state() -> Iterator[None]:
         with torch.inference_mode(False), torch.no_grad():
             yield
     finally:
+        # Autocast keeps its cast of a parameter until its block ends, whatever becomes of that.
+        torch.clear_autocast_cache()
         if defers:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         if interrupts:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.autograd.forward_ad import unpack_dual
 
 from emberjit.backends.cpu.tables import buckets
 from emberjit.backends.cpu.tables import rows as kernels
@@ -32,8 +33,6 @@ class Source:
         self.shape = weight.shape
         self.loads, self.generation = table.loads, table.index.generation
         self.needs_gradient = weight.requires_grad and torch.is_grad_enabled()
-        if self.needs_gradient:
-            table.growth.open(self, weight)
 
     def gradient(self, rows: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         """The weight's, from one for each of the rows."""
@@ -43,7 +42,6 @@ class Source:
                 raise RuntimeError(
                     "a DynamicEmbedding was loaded between a lookup and its backward"
                 )
-            table.growth.close(self)
             if self.ticket is not None:
                 table.step.redeem(self.ticket, self.weight)
             kept = rows >= 0
@@ -58,6 +56,8 @@ class Source:
 
 
 def look_up(source: Source, rows: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    if not source.needs_gradient and unpack_dual(source.weight).tangent is None:  # type: ignore[no-untyped-call]
+        return weights.read(source.weight, rows, shape)
     result: torch.Tensor = _Gather.apply(source.weight, source, rows, shape)  # type: ignore[no-untyped-call]
     return result
 

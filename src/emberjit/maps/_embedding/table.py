@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from emberjit.backends.cpu.tables import buckets, recency
-from emberjit.maps._embedding import weights
+from emberjit.maps._embedding import growth, weights
 from emberjit.maps._embedding.changes import changing_state
 from emberjit.maps._embedding.index import KEYS as INDEX_KEYS
 from emberjit.maps._embedding.index import Index
@@ -41,7 +41,7 @@ class Table:
         with changing_state():
             self.index = Index(max_size, padding_id)
         self.seed, self.loads = seed, 0
-        self.step, self.growth, self.replica = Step(), weights.Growth(), Replica()
+        self.step, self.replica = Step(), Replica()
         self.lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -104,7 +104,7 @@ class Table:
             values = None if initial_rows is None else initial_rows(len(new))
             if self.index is not index or before != (index.length, index.generation):
                 raise RuntimeError("a DynamicEmbedding's initializer must not change its table")
-            self.growth.lengthen(weight, index.make_room(len(new) - len(evicted)))
+            growth.lengthen(weight, index.make_room(len(new) - len(evicted)))
             if evicted.numel():
                 self._release(weight, evicted)
             given = index.add(new)
@@ -178,7 +178,8 @@ class Table:
         with changing_state():
             checked = self._checked(stored, len(rows))
             contents = zeros(tuple(rows.shape), weight.dtype, weight.device).copy_(rows)
-            self.growth.replace(weight, contents)
+            weight.set_(contents)  # type: ignore[call-overload]
+            weight.grad = None
             self.index, self.seed = checked
             self.loads += 1
             self.step.end()
