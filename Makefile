@@ -20,7 +20,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: test-examples test-python-programs test-architectures test-keras test-libraries
 .PHONY: test-opinfo test-modules test-tensor-programs test-tensorflow
-.PHONY: test test-cpython test-pythons test-all demo lint conformance bench bench-embedding bench-products setup
+.PHONY: test-gradients test-gradient-programs
+.PHONY: test test-cpython test-pythons test-all demo lint conformance setup
+.PHONY: bench bench-embedding bench-products
 
 # Each worker keeps all of torch's threads, which must not spin while another worker needs the core.
 test: setup
@@ -69,6 +71,14 @@ test-modules: setup
 # Random tensor programs with views and writes; ARGS="--count 500" runs fewer.
 test-tensor-programs: setup
 	PYTHONPATH=tests $(BIN)/python -m suites.tensor_programs $(ARGS)
+
+# Every gradient rule on OpInfo's samples; ARGS as for test-opinfo.
+test-gradients: setup
+	PYTHONPATH=tests $(BIN)/python -m suites.gradients $(ARGS)
+
+# Random programs that track gradients, and random uses of their graphs; ARGS="--count 500" runs fewer.
+test-gradient-programs: setup
+	PYTHONPATH=tests $(BIN)/python -m suites.gradient_programs $(ARGS)
 
 # TensorMap beside TensorFlow's map_ops; ARGS="--count 100" runs fewer scripts.
 test-tensorflow: $(TENSORFLOW_VENV)/tensorflow.stamp
