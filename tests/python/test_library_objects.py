@@ -215,6 +215,8 @@ class WithCuts(Programs):
         calls = [(queue.pop,), (queue.popleft,), (ordered.popitem,), (ordered.move_to_end, 1)]
         calls += [(collections.deque, (), -1), (Count, "x"), (Base.slot.__get__, Base())]
         calls += [(Base.slot.__set__, Plain(), 1), (setattr, Plain(), "__dict__", 1)]
+        calls += [(operator.getitem, queue, 1.5), (operator.getitem, WAITING, 1 << 70)]
+        calls += [(operator.setitem, queue, 1.5, 0), (operator.delitem, queue, slice(1))]
         return [attempt(*call) for call in calls]
 
     def test_new_deque_changes_under_its_iterator():

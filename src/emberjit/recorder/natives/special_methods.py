@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 import types
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -89,6 +90,12 @@ def length(tracer: Tracer, value: Value) -> Value:
     return tracer.apply(protocols.length, [value])
 
 
+def _refuse_bad_index(container: Value, key: Value) -> None:
+    """A deque takes no slice, so its methods and the operators complain in different words."""
+    if container.cls is deque and (key.cls is not int or abs(key.real) > sys.maxsize):
+        raise Unmodelled
+
+
 @models(operator.getitem)
 def get_item(tracer: Tracer, container: Value, key: Value) -> Value:
     cls = tracer.type_of(container)
@@ -96,16 +103,19 @@ def get_item(tracer: Tracer, container: Value, key: Value) -> Value:
         if lookup(tracer, tracer.fix(container), "__class_getitem__") is EMPTY:
             raise Unmodelled
         return tracer.apply(protocols.subscript_class, [container, key])
+    _refuse_bad_index(container, key)
     return call_special(tracer, container, "__getitem__", key)
 
 
 @models(operator.setitem)
 def set_item(tracer: Tracer, container: Value, key: Value, value: Value) -> Value:
+    _refuse_bad_index(container, key)
     return call_special(tracer, container, "__setitem__", key, value)
 
 
 @models(operator.delitem)
 def delete_item(tracer: Tracer, container: Value, key: Value) -> Value:
+    _refuse_bad_index(container, key)
     return call_special(tracer, container, "__delitem__", key)
 
 
