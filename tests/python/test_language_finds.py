@@ -114,6 +114,15 @@ class Claimant:
     slot = Slotted.slot
 
 
+class Chained:
+    twice = classmethod(classmethod(lambda cls: cls.__name__))
+    static = classmethod(staticmethod(lambda *args: args))
+
+
+class WithDict(type, Lonely):
+    pass
+
+
 class Finds(Programs):
     def test_key_that_changes_across_a_native_call():
         table, found = {"a": 1, "b": 2, "c": 3, "d": 4}, []
@@ -229,6 +238,12 @@ class Finds(Programs):
         calls = [(Slotted.slot.__set__, 1), (setattr, "slot", 1), (getattr, "slot", None)]
         return [attempt(function, Claimant(), *args) for function, *args in calls]
 
+    def test_class_method_around_another_descriptor():
+        return attempt(Chained.twice), attempt(Chained().static)
+
+    def test_dict_of_a_class_is_not_replaced():
+        return attempt(vars(Lonely)["__dict__"].__set__, WithDict("Made", (), {}), {})
+
     def test_operators_on_atoms_that_warn():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -335,6 +350,10 @@ class Effects(unittest.TestCase):
         )
         self.assertTrue(jitted(dict.fromkeys(range(2000))))
         self.assertLess(sum(len(replay.segment.guards) for replay in dispatcher.replays), 100)
+
+    def test_object_of_a_native_class_that_was_never_used(self):
+        lines = jit(lambda code: code.co_lines())[0](attempt.__code__)
+        self.assertEqual(list(lines), list(attempt.__code__.co_lines()))
 
     def test_endless_recursion_of_natives(self):
         with self.assertRaises(RecursionError):

@@ -32,7 +32,8 @@ _flags = type.__dict__["__flags__"].__get__
 
 def lookup(cls: type, name: str) -> Any:
     """A class's attribute as it is stored, or MISSING."""
-    for base in _mro(cls):
+    # A native class may lack its order until one of its attributes is first asked for.
+    for base in _mro(cls) or cls.__mro__ or ():
         if name in (namespace := _namespace(base)):
             return namespace[name]
     return MISSING

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 import threading
 import types
 from collections.abc import Sequence
@@ -32,6 +33,8 @@ _CLASS = vars(object)["__class__"]
 _CLASS_DICT = vars(type)["__dict__"]
 _TUPLE_GETTER = type(vars(NamedTuple("Pair", [("left", int)]))["left"])
 _BOUND_LIKE_FUNCTIONS = (types.FunctionType, type(functools.cache(len)))
+# Whether a class method asks the descriptor that it wraps to bind the class.
+_CHAINS = sys.version_info < (3, 13)
 _BOUND_NATIVES = {
     types.MethodDescriptorType: types.BuiltinMethodType,
     types.WrapperDescriptorType: types.MethodWrapperType,
@@ -91,8 +94,8 @@ def bind(tracer: Tracer, attribute: Value, instance: Value | None, owner: type) 
         return fields.get(tracer, attribute, "__func__")
     if kind is classmethod:
         function = fields.get(tracer, attribute, "__func__")
-        if tracer.type_of(function) is property:
-            raise Unmodelled
+        if _CHAINS and lookup(tracer, tracer.type_of(function), "__get__") is not EMPTY:
+            return bind(tracer, function, Value(owner), owner)
         return new_object(types.MethodType, __func__=function, __self__=Value(owner))
     if kind is types.ClassMethodDescriptorType:
         return Value(tracer.fix(attribute).__get__(None, owner))

@@ -145,7 +145,8 @@ def write(tracer: Tracer, owner: Value, descriptor: Any, value: Value) -> None:
         if not can_be_empty or read(tracer, owner, descriptor) is EMPTY:
             raise Unmodelled
     elif name == "__dict__" and not is_constant_class(cls):
-        if owner.late or not issubclass(tracer.type_of(value), dict):
+        is_native = issubclass(owner.cls, (type, types.ModuleType))
+        if is_native or owner.late or not issubclass(tracer.type_of(value), dict):
             raise Unmodelled
     elif not is_slot(descriptor):
         accepted = WRITABLE.get((cls, name))
