@@ -6,9 +6,10 @@ import functools
 import operator
 import types
 import typing
+import weakref
 from collections.abc import Callable
 
-from programs import Programs, attempt, jit
+from programs import Programs, attempt, jit, since
 
 T = typing.TypeVar("T")
 NAMES, NUMBERS = {"a", "b", "c"}, set(range(0, 160, 8))
@@ -208,8 +209,36 @@ class Changing(Programs):
             self.assertEqual(jitted(set(), set()), (set(), False))
         self.assertEqual(jitted(shared, shared), ({1}, True))
 
+    def test_weak_dict_whose_table_is_cleared(self):
+        def look_up(weak, table):
+            table.clear()
+            return attempt(operator.getitem, weak, Plain) == 1
+
+        jitted = jit(look_up)[0]
+        for is_its_own in (False, False, True, True):
+            weak = weakref.WeakKeyDictionary({Plain: 1})
+            self.assertEqual(jitted(weak, weak.data if is_its_own else {}), not is_its_own)
+
 
 class WithCuts(Programs):
+    test_partials_with_placeholders = since(
+        14,
+        """
+        from functools import Placeholder, partial
+
+        def gather(*args, **keywords):
+            return args, keywords
+
+        OUTER = partial(gather, Placeholder, 1, Placeholder, 2, key=3)
+
+        def program():
+            inner = partial(gather, Placeholder, 1)
+            filled = OUTER(4, 5, 6), inner(7, key=8), partial(inner, 9)(), partial(inner, 9).args
+            refused = attempt(partial, gather, Placeholder), attempt(partial, gather, a=Placeholder)
+            return filled, attempt(OUTER, 4), refused
+        """,
+    )
+
     def test_errors_are_cpythons():
         queue, ordered = collections.deque(), collections.OrderedDict()
         calls = [(queue.pop,), (queue.popleft,), (ordered.popitem,), (ordered.move_to_end, 1)]

@@ -81,7 +81,7 @@ class PlainMachine(Machine[Any]):
                 list(map(self._stub, shown)),
                 partial(_call, function, args, keywords)
                 if not callable(function)
-                else partial(function, *args, **keywords),
+                else stubs.bind(function, *args, **keywords),
                 None if handled is EMPTY else handled,
                 variables,
             )()

@@ -9,6 +9,8 @@ from __future__ import annotations
 import __future__
 
 import ctypes
+import operator
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import CodeType, FunctionType, TracebackType
@@ -64,6 +66,14 @@ def stub_for(frame: Frame[Any]) -> Stub:
     stub = FunctionType(_placed(_CALL, *place), frame.globals)
     vars(stub)["place"] = place
     return stub
+
+
+def _bind_verbatim(function: Any, /, *args: Any, **keywords: Any) -> Callable[[], Any]:
+    return partial(operator.methodcaller("__call__", function, *args, **keywords), operator.call)
+
+
+# Makes a call for later. From Python 3.14 on, `partial` would take a `Placeholder` for its own.
+bind: Callable[..., Callable[[], Any]] = partial if sys.version_info < (3, 14) else _bind_verbatim
 
 
 def through(

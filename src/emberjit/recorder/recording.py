@@ -6,7 +6,6 @@ goes on by evaluating the new segment's own effects and exit, as every replay wi
 
 from __future__ import annotations
 
-import functools
 import operator
 import types
 from collections.abc import Hashable, Sequence
@@ -130,7 +129,7 @@ def _abandon(recorder: Recorder, reason: Fallback | None) -> Abandoned:
 def _bind(builder: Builder, call: NativeCall) -> Operand:
     keywords = {name: builder.operand(value) for name, value in call.keywords.items()}
     function, args = builder.operand(call.function), map(builder.operand, call.args)
-    return builder.step(functools.partial, operator.call, function, *args, **keywords)
+    return builder.step(stubs.bind, operator.call, function, *args, **keywords)
 
 
 def _finish(recorder: Recorder) -> tuple[Builder, Segment, Sequence[Hashable]]:

@@ -15,6 +15,8 @@ from emberjit.interpreter.twins.table import twin_of
 
 HIDDEN_FRAMES = True
 SUM_IS_COMPENSATED = sys.version_info >= (3, 12)
+# From Python 3.14 on, it marks the places that a partial leaves for its caller to fill.
+PLACEHOLDER = getattr(functools, "Placeholder", MISSING)
 
 
 @twin_of(any)
@@ -97,7 +99,18 @@ def reduce(function: Any, iterable: Any, value: Any = MISSING, /) -> Any:
 
 @twin_of(functools.partial.__call__)
 def call_partial(self: Any, /, *args: Any, **keywords: Any) -> Any:
-    return self.func(*self.args, *args, **{**self.keywords, **keywords})
+    bound, used = self.args, 0
+    if PLACEHOLDER is not MISSING:
+        bound = []
+        for arg in self.args:
+            if arg is not PLACEHOLDER:
+                bound.append(arg)
+            elif used < len(args):
+                bound.append(args[used])
+                used += 1
+            else:
+                return natively(functools.partial.__call__, self, *args, **keywords)
+    return self.func(*bound, *args[used:], **{**self.keywords, **keywords})
 
 
 @twin_of(aiter)

@@ -17,7 +17,9 @@ from typing import Any
 from emberjit.interpreter.frames import EMPTY
 from emberjit.interpreter.twins import tools
 from emberjit.interpreter.twins.tokens import OwnToken
+from emberjit.recorder import fields
 from emberjit.recorder.keys import HASHED_BY_IDENTITY, key_of
+from emberjit.recorder.mappings import entries_of
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.table import PURE, models
 from emberjit.recorder.tracer import Tracer
@@ -137,6 +139,12 @@ def entry_for_class(tracer: Tracer, mapping: Value, key: Value) -> Value:
     cls, get = key_of(tracer, key), weakref.WeakKeyDictionary.get
     if mapping.unbuilt:
         raise Unmodelled
+    # `get` reads the heap as it was on entry.
+    namespace = entries_of(tracer, fields.get(tracer, mapping, "__dict__"))
+    table = entries_of(tracer, namespace.named(tracer, "data"))
+    if not (namespace.is_as_on_entry and table.is_as_on_entry):
+        raise Unmodelled
+    table.inspected = True
     found = tracer.load(get(mapping.real, cls, UNSET), get, mapping.operand, cls, UNSET)
     if tracer.is_object(found, UNSET):
         raise Unmodelled

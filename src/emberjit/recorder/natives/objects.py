@@ -10,6 +10,7 @@ from typing import Any
 
 from emberjit.bytecode import primitives
 from emberjit.interpreter.twins import containers
+from emberjit.interpreter.twins.functions import PLACEHOLDER
 from emberjit.recorder import classes, fields
 from emberjit.recorder.calls import allocate, instantiate
 from emberjit.recorder.classes import lookup
@@ -115,6 +116,9 @@ def make_method(tracer: Tracer, function: Value, instance: Value) -> Value:
 @models(functools.partial)
 def make_partial(tracer: Tracer, function: Value, /, *args: Value, **keywords: Value) -> Value:
     """A partial of a partial is flattened, unless that has attributes of its own."""
+    given = () if PLACEHOLDER is primitives.MISSING else (*args, *keywords.values())
+    if any(tracer.is_object(arg, PLACEHOLDER) for arg in given):
+        raise Unmodelled
     if function.unbuilt and function.cls is functools.partial:
         inner = tracer.shadow(function).fields
         if "__dict__" not in inner:
