@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from suites.tensor_comparison import Tally, chosen, compare, suite_options, tensors_in
+from suites.tensor_comparison import Tally, chosen, compare, duplicate, suite_options, tensors_in
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -29,6 +29,13 @@ DTYPES = torch.float32, torch.bfloat16, torch.int64, torch.bool
 SHARING_A_FUNCTION = 4
 # When a sample is asked for, generating every one of the thousands that some have takes too long.
 CONSIDERED = 60
+# Where large terms cancel, the order of a sum shows. These get elements whose sums are exact.
+SUMS_OF_PRODUCTS = frozenset(
+    {
+        *("matmul", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm", "mv", "einsum"),
+        "nn.functional.linear",
+    }
+)
 _LOG: list[Any] = []
 
 
@@ -80,6 +87,19 @@ def _cleared(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _filled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Some operations enlarge `out` before they raise. In this mode the new elements are NaN."""
+
+    def call(*args: Any) -> Any:
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        try:
+            return function(*args)
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    return call
+
+
 def _note(function: Any, types: Any, keywords: Any) -> None:
     _LOG.append((function.__name__, [cls.__name__ for cls in types], list(keywords or ())))
 
@@ -124,6 +144,15 @@ def _trials(info: Any, dtype: torch.dtype, count: int) -> Iterator[Trial]:
         yield Trial(f"sample {number}, strided", (sample.input, sample.args, sample.kwargs))
 
 
+def _in_quarters(trial: Trial) -> Trial:
+    args = duplicate(trial.args)
+    for tensor in tensors_in(args):
+        if tensor.is_floating_point() and tensor.layout is torch.strided:
+            memory = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+            memory.mul_(4).round_().div_(4)
+    return Trial(trial.label, args)
+
+
 def _error_trials(info: Any) -> list[Trial]:
     errors = info.error_inputs("cpu", set_seed=False) if info.error_inputs_func else ()
     samples = [error.sample_input for error in errors]
@@ -138,7 +167,8 @@ def _run(name: str, plain: Any, through: Any, trials: list[Trial], tally: Tally)
             tally.judge(f"{name}, {label}", check)
 
 
-def _wrapped(info: Any, by_mode: bool | None, function: Any) -> Any:
+def _wrapped(info: Any, by_mode: bool | None, raises: bool, function: Any) -> Any:
+    function = _filled(function) if raises else function
     function = function if by_mode is None else _overridden(by_mode, function)
     return _cleared(function) if info.has_nondeterministic_output else function
 
@@ -153,6 +183,8 @@ def run_operation(
     with warnings.catch_warnings(action="ignore"):
         torch.default_generator.manual_seed(seed)
         groups = {str(d): list(_trials(info, d, count)) for d in dtypes[: 1 if overridden else 4]}
+        if info.name in SUMS_OF_PRODUCTS:
+            groups = {key: list(map(_in_quarters, trials)) for key, trials in groups.items()}
         groups["errors"] = _error_trials(info)
     variants = {"": info.op, " method": info.method_variant, " in place": info.inplace_variant}
     variants = {kind: operation for kind, operation in variants.items() if operation is not None}
@@ -166,7 +198,7 @@ def run_operation(
         ):
             label = f"{name}{kind} {group} {'between' if between else 'alone'}"
             label += {None: "", False: " on a subclass", True: " under a mode"}[by_mode]
-            through = functools.partial(_wrapped, info, by_mode)
+            through = functools.partial(_wrapped, info, by_mode, group == "errors")
             _run(label, program(variants[kind], between=between), through, trials, tally)
     tally["operations"] += 1
 

@@ -82,10 +82,13 @@ def observe(function: Callable[..., Any], args: Sequence[Any], seed: int) -> dic
     except Exception as error:
         result = f"{type(error).__name__}: {error}"
     strided = [t for t in tensors_in(result) if t.layout is torch.strided and t.numel()]
+    # How often torch has written a result that is new says nothing about the program.
+    memories = {t.untyped_storage().data_ptr() for t in given if t.layout is torch.strided}
+    views = [t for t in strided if t.untyped_storage().data_ptr() in memories]
     return {
         "seen": snapshot(_shown({"result": result, "args": args})).tree,
         "offsets": [tensor.storage_offset() for tensor in strided],
-        "versions": [t._version for t in (*given, *strided) if not t.is_inference()],
+        "versions": [t._version for t in (*given, *views) if not t.is_inference()],
         "next draw": torch.randint(1 << 62, ()).item(),
         "grad mode": torch.is_grad_enabled(),
     }

@@ -43,3 +43,12 @@ def test_narrow_batch_norm_rounds_as_eager_does_in_each_layout(check, layout):
     x = x.to(memory_format=torch.channels_last) if layout == "channels last" else x
     args = x.bfloat16(), variance.bfloat16()
     assert torch.equal(check(program, *args)(*args), program(*args))
+
+
+def test_assignment_to_a_tensor_that_tracks_gradients(check):
+    def program(x):
+        y = -x
+        y[1:] = x[:-1] * 2
+        return torch.autograd.grad((y * y).sum(), x)
+
+    check(program, torch.randn(5, requires_grad=True))

@@ -81,12 +81,12 @@ def dropout_noise(sizes: tuple[int, ...], dtype: torch.dtype, p: float) -> torch
 
 def expanded(call: Call) -> list[Call]:
     """The call itself, unless it is one of these."""
-    if call.tracked is None:
+    if call.tracked is None or call.tracked[0] not in _EXPANDED:
         return [call]
     operation, args, keywords, lowering = call.tracked
     result = call.results[0]
     assert result is not None
-    named: Any = operation.bind(args, keywords) if operation in _EXPANDED else None
+    named: Any = operation.bind(args, keywords)
     if operation is losses.cross_entropy and lowering is not None:
         x, rest = named["x"], [named[k] for k in ("target", "weight", "reduction", "ignore_index")]
         logs = _dense_like(x, requires_grad=True)
