@@ -341,8 +341,9 @@ class Effects(unittest.TestCase):
             items, reference = reversed(box[0]), weakref.ref(box.pop())
             return list(items), reference()
 
+        items = type("Items", (list,), {})
         for jitted in [jit(run)[0]] * 3:
-            self.assertEqual(jitted([type("Items", (list,), {})([1])]), ([1], None))
+            self.assertEqual(jitted([items([1])]), run([items([1])]))  # from 3.14 on, it keeps it
 
     def test_long_dict_is_not_taken_apart_to_be_copied_or_sorted(self):
         jitted, dispatcher = jit(
