@@ -182,6 +182,25 @@ def test_layer_inside_a_keras_model(is_subclassed):
     assert model.predict(x, verbose=0).shape == (8, 1) and probe.seen.training is False
 
 
+@pytest.mark.parametrize("wrap", [lambda model: model, emberjit.jit], ids=["eager", "jit"])
+def test_keras_model_has_the_losses_of_a_layer_inside(wrap):
+    def evaluate(inner):
+        model = keras.Model(inputs := keras.Input((3,)), inner(inner(inputs)))
+        model = wrap(model)
+        model.compile("sgd", "mse")
+        loss = model.evaluate(x, x, batch_size=2, verbose=0)
+        return loss, len(model.losses)
+
+    x = X.reshape(8, 3).numpy()
+    twin = filled(theirs.Chain(theirs.Dense(3, "l2"), theirs.Activity()))
+    layer = filled(Chain(Dense(3, "l2"), ours.Activity()))
+    wrapper = keras.layers.TorchModuleWrapper(layer, output_shape=(None, 3))
+    assert evaluate(wrapper) == pytest.approx(evaluate(twin))
+    outer = Chain(wrapper)
+    outer(X)
+    assert len(outer.losses) == 2
+
+
 def test_keras_layers_inside_a_layer():
     dense = keras.layers.Dense(3, kernel_regularizer="l2", activity_regularizer="l1")
     norm = keras.layers.BatchNormalization()

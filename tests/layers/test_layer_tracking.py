@@ -273,3 +273,26 @@ def test_parameters_are_in_the_order_of_weights():
     model = built(Chain(Tally(), Dense(2)))
     model.gains = [model.add_weight()]
     assert same(model.parameters(), model.weights)
+
+
+@pytest.mark.parametrize("of_layers", [False, True])
+def test_containers_filled_in_turns_keep_one_order_everywhere(of_layers):
+    class Turns(Layer):
+        def build(self, input_shape):
+            self.left, self.right = [], []
+            for part in (self.left, self.right) * 2:
+                part.append(built(Dense(1)) if of_layers else self.add_weight())
+            self.last = self.add_weight()
+
+    layer = Turns()
+    layer.build(None)
+    layer.plain = nn.Sequential(nn.PReLU(), nn.ParameterList([torch.ones(1)]))
+    for model in (layer, copy.deepcopy(layer).double()):
+        model.load_state_dict(layer.state_dict())
+        names = list(model.torch_params)
+        turns = [name.split(".")[0] for name in names if not name.endswith("bias")]
+        assert [name for name in turns if name != "last"][:4] == ["left", "right"] * 2
+        assert sorted(names) == sorted(model.state_dict())
+        assert same(model.parameters(), model.weights)
+        assert same(nn.Sequential(model).parameters(), model.weights)
+        assert same(model.parameters(recurse=False), [model.last])

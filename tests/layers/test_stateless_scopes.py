@@ -9,8 +9,9 @@ import torch
 from layer_zoo import Chain, Dense, Tally, built, mixed
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
-from emberjit import Layer, StatelessScope
+from emberjit import Layer, StatelessScope, jit
 
 X = torch.linspace(-1, 2, 12).reshape(4, 3)
 
@@ -224,6 +225,56 @@ def test_custom_function_gets_the_substitute_or_refuses():
         RuntimeError, match=r"custom autograd function got weight 'blocks.0.weight'"
     ):
         Chain(Plain()).stateless_call([bias], [], X)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(weight)
+        return x * weight
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.saved_tensors[0], None
+
+
+def test_custom_function_saves_a_constant_substitute_or_refuses():
+    class Custom(Dense):
+        def call(self, x):
+            with torch.no_grad():
+                Doubled.apply(self.bias)
+            return Product.apply(x, self.bias)
+
+    class Plain(nn.PReLU):
+        def forward(self, x):
+            return Product.apply(x, self.weight)
+
+    layer, bias, x = built(Custom(1)), torch.full((1,), 3.0), X.clone().requires_grad_()
+    layer.stateless_call([layer.kernel, bias], [], x)[0].sum().backward()
+    assert (x.grad == 3).all()
+    with pytest.raises(RuntimeError, match="custom autograd function"):
+        Chain(Plain()).stateless_call([bias], [], x)
+    with torch.no_grad():
+        assert_close(Chain(Plain()).stateless_call([bias], [], x)[0], X * 3)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_checkpoint_is_right_around_a_scope_and_refused_in_one(reentrant, wrap):
+    class Saving(Chain):
+        def call(self, x):
+            return checkpoint(self.blocks[0], x, use_reentrant=reentrant)
+
+    inner, x = built(Dense(1)), X.clone().requires_grad_()
+    values = [torch.full_like(weight, 2) for weight in inner.weights]
+    stateless = wrap(lambda layer, x: layer.stateless_call(values, [], x)[0])
+    checkpoint(stateless, inner, x, use_reentrant=reentrant).sum().backward()
+    assert (x.grad == 2).all()
+    with pytest.raises(RuntimeError, match=r"weight 'kernel' of.*around the whole scope"):
+        stateless(Saving(inner), x)
+    with torch.no_grad():
+        assert_close(stateless(Saving(inner), x), stateless(inner, x))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -91,6 +91,11 @@ def is_checkpointing() -> bool:
     return (pack.__module__, pack.__code__.co_qualname) == _CHECKPOINT_HOOK
 
 
+def current_checkpoint() -> object:
+    """An object of the innermost checkpoint's own, or None if there is no such first pass."""
+    return saved_tensor_hooks(True)[0] if is_checkpointing() else None
+
+
 _CHECKPOINT_HOOK = "torch.utils.checkpoint", "_checkpoint_hook.__init__.<locals>.pack_hook"
 
 

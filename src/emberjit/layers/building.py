@@ -20,7 +20,7 @@ from emberjit.layers.rollback import rollback_for
 from emberjit.layers.scopes import StatelessScope, open_scope
 from emberjit.layers.signatures import STARRED, Signature
 from emberjit.layers.state import LayerState, Unbuilt, complain, describe, modules_in, unbuilt
-from emberjit.layers.tracking import excuse_unbuilt, update
+from emberjit.layers.tracking import excuse_unbuilt, sort_tables, update
 from emberjit.recorder.table import opaque
 
 _MANAGED = "_layer_managed"
@@ -126,6 +126,7 @@ def set_built(layer: LayerState, built: bool, *, has_build: bool) -> None:
     if built == (unbuilt(layer) is not None) and (built or has_build):
         weights = dict(dict.items(layer._parameters))
         state["_parameters"] = weights if built else Unbuilt(weights, describe(layer))
+        sort_tables(layer)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
@@ -15,6 +16,7 @@ from emberjit.bytecode.primitives import natively
 from emberjit.layers import building, creation, loading, losses, stateless, tracking
 from emberjit.layers.calls import CALL, call_layer
 from emberjit.layers.containers import Container, tracked
+from emberjit.layers.keras_models import watch_wrappers
 from emberjit.layers.penalties import Penalty
 from emberjit.layers.scopes import fitted, open_scope, watch_buffers
 from emberjit.layers.signatures import Signature, read_signature
@@ -100,6 +102,7 @@ class Layer(LayerState):
         """Make what a new layer and a copy both lack."""
         renew(self)
         watch_buffers()
+        watch_wrappers()
         self.built = built
         for name, value in list(vars(self).items()):
             if name not in _NOT_TRACKED and not name.startswith("_layer_"):
@@ -314,7 +317,8 @@ class Layer(LayerState):
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Any]]:
         if not recurse:
-            return super().named_parameters(prefix, recurse, remove_duplicate)
+            with loading.quietly(self) if unbuilt(self) is None else contextlib.nullcontext():
+                return iter(list(super().named_parameters(prefix, recurse, remove_duplicate)))
         building.require_built(self, warn=True)
         found = parameters_of(self, remove_duplicate=remove_duplicate)
         return iter([(f"{prefix}.{path}" if prefix else path, one) for path, one in found.items()])
@@ -390,6 +394,7 @@ class Layer(LayerState):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._layer_start(built=state["built"])
         tracking.restore_options(self)
+        tracking.sort_tables(self)
         tracking.equip_all(self)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from emberjit.layers.nests import replaced
-from emberjit.layers.state import LayerState, describe, modules_in, slots, unbuilt
+from emberjit.layers.state import LayerState, Listing, describe, modules_in, slots, unbuilt
 from emberjit.layers.weights import declare
 
 # The `strict` of the load in progress, which torch tells no submodule. None if a plain module is
@@ -28,15 +28,15 @@ class StateError(ValueError, RuntimeError):
 @contextlib.contextmanager
 def quietly(layer: LayerState) -> Iterator[None]:
     """For torch's code that goes over the weights that there are, and gives them to nobody."""
-    weights = unbuilt(layer)
-    was_quiet = weights is not None and weights.is_quiet
-    if weights is not None:
-        weights.is_quiet = True
+    weights = layer._parameters
+    if not isinstance(weights, Listing) or weights.is_quiet:
+        yield
+        return
+    weights.is_quiet = True
     try:
         yield
     finally:
-        if weights is not None:
-            weights.is_quiet = was_quiet
+        weights.is_quiet = False
 
 
 def _places(layer: LayerState) -> tuple[dict[str, Any], tuple[str, ...]]:

@@ -26,7 +26,7 @@ def add_loss(layer: LayerState, loss: Any) -> None:
         scope.losses.setdefault(layer._layer_key, []).extend(map(scope.resolve, losses))
 
 
-def losses_of(root: LayerState) -> list[Tensor]:
+def losses_of(root: LayerState, *, regularized: bool = True) -> list[Tensor]:
     layers: list[LayerState] = []
     keras: list[Any] = []
     sort_modules(root, layers, [], keras)
@@ -38,7 +38,12 @@ def losses_of(root: LayerState) -> list[Tensor]:
         own = layer._layer_losses if scope is None else scope.losses.get(layer._layer_key)
         if own:
             added[layer._layer_key] = own
-        if layer._layer_regularizers and layer._layer_trainable and root._layer_trainable:
+        if (
+            regularized
+            and layer._layer_regularizers
+            and layer._layer_trainable
+            and root._layer_trainable
+        ):
             weights = dict(slots(layer))
             for path, regularizer in layer._layer_regularizers:
                 weight = weights.get(path)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from emberjit.ir.torch_private import (
+    current_checkpoint,
     function_mode_at,
     function_mode_count,
     is_in_custom_forward,
@@ -22,11 +23,15 @@ from emberjit.ir.torch_private import (
 )
 from emberjit.layers.accesses import Access, access_of
 from emberjit.layers.nests import leaves, replaced
+from emberjit.recorder.natives.library import reads_state
+from emberjit.recorder.tensors.functions import NOTICING_FORWARD
 
 HIDDEN_FRAMES = True
 # An attribute of every tensor that a layer tracks: what errors call it.
 LABEL = "_layer_label"
 _hooks: list[object] = []
+# Entering a checkpoint and leaving it are native calls.
+reads_state(current_checkpoint)
 
 
 def label_of(variable: Tensor) -> str:
@@ -91,6 +96,8 @@ class StatelessScope:
         if outer is not None:
             substitution.variables.update(outer.variables)
         substitution.is_open = True
+        substitution.checkpoint = current_checkpoint()
+        substitution.has_gradients = torch.is_grad_enabled()
         substitution.__enter__()  # type: ignore[no-untyped-call]
         return self
 
@@ -108,6 +115,9 @@ class Substitution(TorchFunctionMode):
     def __init__(self) -> None:
         self.is_open = False
         self.outer: Substitution | None = None
+        # As they were on entry. A checkpoint around the scope enters it again when it recomputes.
+        self.checkpoint: object = None
+        self.has_gradients = False
         # The variable that each tensor stands for, which is mostly itself. A tensor with a label
         # is a variable without being listed, unless it is `fresh`: made in the scope, and still
         # being initialized.
@@ -164,15 +174,26 @@ class Substitution(TorchFunctionMode):
         return self.values[variable]
 
     def _check_custom_forward(self, args: Any) -> None:
-        """torch shows a custom function's `apply` to no mode, so its gradient would go astray."""
+        """No mode sees a custom function's `apply`, nor what it saves for the backward pass."""
         for tensor in leaves(args):
-            if isinstance(tensor, nn.Parameter):
-                value = self.read(tensor)
-                if value is not tensor and value.requires_grad:
-                    raise RuntimeError(
-                        f"a custom autograd function got {label_of(tensor)} and not its "
-                        "substitute, which would get no gradient: pass it `weight.clone()`"
-                    )
+            if not isinstance(tensor, Tensor) or self.variables.get(tensor) is not tensor:
+                continue
+            value = self.read(tensor)
+            if value is not tensor and (value.requires_grad or self.has_gradients):
+                raise RuntimeError(
+                    f"a custom autograd function got {label_of(tensor)} and not its substitute, "
+                    "so gradients would be wrong: pass it `weight.clone()`, or enter the scope "
+                    "under `torch.no_grad()`. If it is a checkpoint, put it around the whole scope"
+                )
+
+    def _check_checkpoint(self, args: Any) -> None:
+        for tensor in leaves(args):
+            if isinstance(tensor, Tensor) and (variable := self.variable_for(tensor)) is not None:
+                raise RuntimeError(
+                    f"a checkpoint in a StatelessScope uses {label_of(variable)}, and would "
+                    "recompute outside the scope: put the checkpoint around the whole scope, or "
+                    "around `stateless_call`"
+                )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -180,7 +201,10 @@ class Substitution(TorchFunctionMode):
         if access is Access.ITSELF:
             return func(*args, **kwargs)
         if not torch.is_grad_enabled() and is_in_custom_forward():
-            self._check_custom_forward(args)
+            self._check_custom_forward((args, kwargs))
+        checkpoint = current_checkpoint()
+        if checkpoint is not None and checkpoint is not self.checkpoint and not self.builds:
+            self._check_checkpoint((args, kwargs))
         if access is Access.READS:
             return func(*replaced(self.read, args), **replaced(self.read, kwargs))
         if access is Access.REPLACES:
@@ -201,6 +225,9 @@ class Substitution(TorchFunctionMode):
         result = func(first, *replaced(self.read, args[1:]), **replaced(self.read, kwargs))
         # `layer.total += 1` assigns the result to the layer.
         return args[0] if result is first else result
+
+
+NOTICING_FORWARD.add(Substitution)
 
 
 def _batched_like(value: Tensor, operands: list[Any]) -> Tensor:

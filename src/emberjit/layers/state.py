@@ -77,18 +77,41 @@ def describe(layer: Any) -> str:
     return f"layer {layer.name!r} ({type(layer).__name__})"
 
 
-class Unbuilt(dict[str, Any]):
-    """The `_parameters` of a layer whose `build` has yet to run.
+class Listing(dict[str, Any]):
+    """A layer's `_parameters`, where it has something to say to whoever collects parameters.
 
-    A plain module around the layer collects parameters by reading this, and asks the layer nothing.
+    A plain module around the layer collects them from `items`, and asks the layer nothing.
     """
+
+    # Whether it is just a dict for now.
+    is_quiet = False
+
+
+class Ordered(Listing):
+    """For a layer whose weights came in an order that a walk over its attributes does not give.
+
+    It lists all that are below the layer at once, and the walk skips them when it meets them again.
+    """
+
+    def __init__(self, weights: Any, layer: LayerState) -> None:
+        super().__init__(weights)
+        self._layer = layer._layer_reference
+
+    def items(self) -> Any:
+        layer = None if self.is_quiet else self._layer()
+        if layer is None:
+            return super().items()
+        return [(path, weight) for path, weight, is_buffer in entries(layer) if not is_buffer]
+
+
+class Unbuilt(Listing):
+    """For a layer whose `build` has yet to run."""
 
     def __init__(self, weights: Any, label: str) -> None:
         super().__init__(weights)
         self.label = label
         # Whether a call of a layer around it has gone by without using it.
         self.was_skipped = False
-        self.is_quiet = False
 
     def items(self) -> Any:
         if not self.is_quiet:
@@ -116,7 +139,7 @@ def unbuilt(module: nn.Module) -> Unbuilt | None:
 
 def _own_parameters(module: nn.Module) -> Any:
     weights = module._parameters
-    return dict.items(weights) if type(weights) is Unbuilt else weights.items()
+    return dict.items(weights) if isinstance(weights, Listing) else weights.items()
 
 
 def slots(holder: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -187,7 +210,10 @@ class Entry(NamedTuple):
 
 def entries(module: nn.Module, prefix: str = "") -> Iterator[Entry]:
     """All the weights, a shared one under each of its paths."""
-    members = ordered_slots(module)
+    if isinstance(module, LayerState):
+        members = ordered_slots(module)
+    else:
+        members = [*module._parameters.items(), *module._modules.items()]
     for path, member in members:
         if isinstance(member, Tensor):
             yield Entry(prefix + path, member, False)
@@ -212,7 +238,8 @@ def parameters_of(module: nn.Module, *, remove_duplicate: bool = True) -> dict[s
     found: dict[str, Any] = {}
     seen: dict[Tensor, None] = {}
     for prefix, inner in module.named_modules(remove_duplicate=remove_duplicate):
-        for name, weight in _own_parameters(inner):
+        listed = inner._parameters.items() if unbuilt(inner) is None else _own_parameters(inner)
+        for name, weight in listed:
             if weight is not None and not (remove_duplicate and weight in seen):
                 found[f"{prefix}.{name}" if prefix else name], seen[weight] = weight, None
     return found

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from emberjit.ir.torch_private import is_transformed
+from emberjit.ir.torch_private import is_in_custom_forward, is_transformed
 from emberjit.layers.building import require_built
 from emberjit.layers.losses import losses_of
 from emberjit.layers.scopes import StatelessScope, Substitution, fitted
@@ -69,17 +69,19 @@ def stateless_call(
 def stand_in(weight: Tensor, scope: Substitution | None) -> Tensor:
     """What a layer's attribute is during a call.
 
-    A plain tensor is `functional_call`'s, and lacks a weight's methods. A substitute that needs a
-    gradient must itself be the argument of a custom autograd function, which no mode sees.
+    A plain tensor is `functional_call`'s, and lacks a weight's methods. With gradients on, a
+    substitute must itself be the argument of a custom autograd function, which no mode sees.
     """
     if type(weight) is torch.Tensor:
         return weight.as_subclass(Lent)
     if scope is None:
         return weight
     value = scope.resolve(weight)
-    if value is weight or not (
-        is_transformed() or (value.requires_grad and torch.is_grad_enabled())
-    ):
+    if value is weight:
+        return weight
+    # Under `no_grad`, a view of a substitute that needs a gradient would lose it.
+    is_constant = scope.has_gradients and not value.requires_grad and not is_in_custom_forward()
+    if not (is_transformed() or torch.is_grad_enabled() or is_constant):
         return weight
     lent = value.as_subclass(Lent)
     scope.variables[lent] = weight

@@ -17,7 +17,15 @@ from emberjit.layers.containers import Container, state_in, tracked
 from emberjit.layers.keras_layers import is_keras_layer
 from emberjit.layers.penalties import REGULARIZERS, function_for
 from emberjit.layers.scopes import LABEL, open_scope
-from emberjit.layers.state import LayerState, entries, ordered_slots, slots, unbuilt, weight_label
+from emberjit.layers.state import (
+    LayerState,
+    Ordered,
+    entries,
+    ordered_slots,
+    slots,
+    unbuilt,
+    weight_label,
+)
 from emberjit.layers.visits import new_epoch
 from emberjit.layers.weights import Options, declare, equip, is_equipped, options_of
 
@@ -134,16 +142,19 @@ def update(layer: LayerState, arrivals: Iterable[Any], *, deep: bool = False) ->
             members[path] = None
     vars(layer)["_layer_members"] = members
     _list_regularizers(layer)
-    _sort_tables(layer)
+    sort_tables(layer)
     for arrival in arrivals:
         _receive(layer, arrival, found)
 
 
-def _sort_tables(layer: LayerState) -> None:
-    """Bring torch's order as near to that of `weights` as it can come."""
-    ranks: dict[str, tuple[bool, int]] = {}
-    for rank, (path, member) in enumerate(ordered_slots(layer)):
-        ranks.setdefault(path.partition(".")[0], (isinstance(member, nn.Module), rank))
+def sort_tables(layer: LayerState) -> None:
+    """Give torch's listings the order of `weights`, since users zip them with each other."""
+    members = ordered_slots(layer)
+    paths = [path for path, member in members if not isinstance(member, nn.Module)]
+    paths += [path for path, member in members if isinstance(member, nn.Module)]
+    ranks: dict[str, int] = {}
+    for rank, path in enumerate(paths):
+        ranks.setdefault(path.partition(".")[0], rank)
     tables: tuple[Any, ...] = layer._parameters, layer._modules
     for table in tables:
         names = [name for name in table if name in ranks]
@@ -151,6 +162,10 @@ def _sort_tables(layer: LayerState) -> None:
         if (wanted := sorted(names, key=ranks.__getitem__)) != names:
             for name in wanted:
                 table[name] = table.pop(name)
+    is_in_order = paths == [path for path, _ in slots(layer)]
+    if unbuilt(layer) is None and is_in_order == (type(layer._parameters) is Ordered):
+        weights = dict(dict.items(layer._parameters))
+        vars(layer)["_parameters"] = weights if is_in_order else Ordered(weights, layer)
 
 
 def _drop_claimed(layer: LayerState, found: dict[str, Any]) -> None:

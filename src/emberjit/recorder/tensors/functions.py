@@ -26,6 +26,8 @@ _STORED = ("to_save", "saved_for_forward", "needs_input_grad", *_MARKS)
 _NEED_THE_NODE = frozenset(
     ("next_functions", "metadata", "register_hook", "register_prehook", "_sequence_nr")
 )
+# Classes of function modes that ask whether they are in a `forward`. An inlined one does not show.
+NOTICING_FORWARD: set[type] = set()
 
 
 def _is_apply(native: object) -> bool:
@@ -59,6 +61,8 @@ def _apply(
     cls, state = native.__self__, state_of(tracer)
     context_class = classes.lookup(tracer, cls, CONTEXT_CLASS)
     if keywords or state.watchers.intercepted or context_class is EMPTY:
+        raise Unmodelled
+    if any(tracer.type_of(mode) in NOTICING_FORWARD for mode in state.watchers.stack):
         raise Unmodelled
     _static_function(tracer, cls, "forward")
     setup = _static_function(tracer, cls, "setup_context")
