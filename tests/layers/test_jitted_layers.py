@@ -68,6 +68,23 @@ def test_tracked_lists_as_arguments():
     agree(use, Stacked, calls=3)
 
 
+def test_weights_in_lists_filled_in_turns():
+    class Turns(Layer):
+        def build(self, input_shape):
+            self.gains, self.shifts = [], []
+            for part in (self.gains, self.shifts) * 2:
+                part.append(self.add_weight())
+            self.last = self.add_weight(regularizer="l2")
+
+        def call(self, x):
+            return x * self.gains[1] + self.shifts[0] - self.last
+
+    def use(model):
+        return lambda x: (model(x), model.losses, [weight + 1 for weight in model.parameters()])
+
+    agree(use, Turns, calls=2)
+
+
 def test_other_models_cause_no_recording():
     jitted = emberjit.jit(built(Chain(Dense(2))), strict=True)
     for _ in range(3):

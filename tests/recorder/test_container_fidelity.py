@@ -5,6 +5,9 @@ import enum
 import types
 import weakref
 
+import pytest
+from checking import agree
+
 import emberjit
 
 
@@ -90,3 +93,16 @@ def test_weak_callback_runs_when_the_variable_is_deleted(check):
         log.append("after")
 
     check(function, [])
+
+
+@pytest.mark.parametrize("keys", [[], ["b"], ["a"], ["a", "b"]])
+def test_listed_dict_turns_out_to_be_the_written_one(keys):
+    def function(written, listed):
+        written["c"] = written["a"] + 1
+        return list(listed)
+
+    def make(is_shared):
+        listed = dict.fromkeys(keys, 1)
+        return listed if is_shared else {"a": 1}, listed
+
+    assert agree(function, make, [False, False, True, True]).replayed >= 1

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-_STRING = frozenset({str})
-
 
 def has_type(value: object, cls: type) -> bool:
     return type(value) is cls
@@ -13,11 +11,6 @@ def has_type(value: object, cls: type) -> bool:
 
 def lacks(container: Any, key: object) -> bool:
     return key not in container
-
-
-def are_strings(keys: tuple[object, ...]) -> bool:
-    """An instance of a subclass, such as an enum's member, equals a string without being one."""
-    return _STRING.issuperset(map(type, keys))
 
 
 def are_distinct(*objects: object) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from emberjit.ir.predicates import are_apart, are_distinct
 from emberjit.recorder.mappings import Entries
 from emberjit.recorder.tracer import Tracer
-from emberjit.recorder.values import Shadow
+from emberjit.recorder.values import EMPTY, Shadow
 
 
 def guard_distinctness(tracer: Tracer) -> None:
@@ -28,6 +28,8 @@ def guard_distinctness(tracer: Tracer) -> None:
         if written:
             changed = _changed_keys(written)
             others = [s for s in shadows if not s.written and _would_notice(s, changed)]
+            held = _keys_held_by_all(written)
+            others = [s for s in others if not _lacks_any(s, held)]
             sources = [shadow.source for shadow in written + others]
             if len(sources) > 1 and not all(source and source.fixed for source in sources):
                 tracer.trace.guard(are_apart, _operands(written), _operands(others))
@@ -46,6 +48,24 @@ def _changed_keys(written: list[Shadow]) -> set[Any] | None:
             return None
         keys.update(content.changed)
     return keys if all(type(key) is str for key in keys) else None
+
+
+def _keys_held_by_all(written: list[Shadow]) -> set[str]:
+    """The strings that guards find in each of these dicts on entry."""
+    held = []
+    for shadow in written:
+        read = shadow.content.read if isinstance(shadow.content, Entries) else {}
+        held.append({key for key, value in read.items() if type(key) is str and value is not EMPTY})
+    return set.intersection(*held)
+
+
+def _lacks_any(shadow: Shadow, keys: set[str]) -> bool:
+    """Whether guards list all the keys of a dict that is not written, and one of these is none."""
+    content = shadow.content
+    if not isinstance(content, Entries) or content.known is None or content.unsteady:
+        return False
+    is_listed = content.is_as_on_entry and all(type(key) is str for key in content.known)
+    return is_listed and any(key not in content.known for key in keys)
 
 
 def _would_notice(shadow: Shadow, changed: set[Any] | None) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from emberjit.bytecode.primitives import MISSING, lookup
 from emberjit.ir.nodes import Slot
-from emberjit.ir.predicates import are_strings, lacks
+from emberjit.ir.predicates import has_type, lacks
 from emberjit.recorder.keys import Changing, is_constant_key, key_of, spell_key
 from emberjit.recorder.reasons import LIMITS, Unmodelled
 from emberjit.recorder.restless import has_restless_length
@@ -223,7 +223,7 @@ class Entries:
         source = self.source
         assert source is not None
         self.inspected = True
-        listing = _LISTINGS[self.base]
+        listing: Any = tuple if source.cls is self.base else _LISTINGS[self.base]
         if lookup(self.base, "__len__")(source.real) > LIMITS.container_items:
             raise Unmodelled
         reals = listing(source.real)
@@ -236,7 +236,10 @@ class Entries:
             listed = tracer.load(reals, listing, source.operand)
             if all(type(real) is str for real in reals):
                 tracer.trace.guard(operator.eq, listed.node, Value(reals).operand)
-                tracer.trace.guard(are_strings, listed.node)
+                # An instance of a subclass, such as an enum's member, may equal a string.
+                for index in range(len(reals)):
+                    found = tracer.trace.step(operator.getitem, (listed.node, index))
+                    tracer.trace.guard(has_type, found, str)
                 keys = list(map(Value, reals))
             else:
                 listed.typed = True
