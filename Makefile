@@ -82,7 +82,7 @@ test-gradient-programs: setup
 
 # TensorMap beside TensorFlow's map_ops; ARGS="--count 100" runs fewer scripts.
 test-tensorflow: $(TENSORFLOW_VENV)/tensorflow.stamp
-	$(TENSORFLOW_VENV)/bin/python tests/suites/tensorflow_maps.py $(ARGS)
+	TF_CPP_MIN_LOG_LEVEL=2 $(TENSORFLOW_VENV)/bin/python tests/suites/tensorflow_maps.py $(ARGS)
 
 # Every test on the oldest and the newest torch too, each in an environment of several gigabytes.
 test-all: test
