@@ -6,8 +6,9 @@ import pytest
 import torch
 from layer_zoo import Activity, Chain, Dense, Masking, Probe, built
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from emberjit import Layer
+from emberjit import Layer, jit
 
 X = torch.tensor([[[1.0, 2.0], [0.0, 0.0]]])
 MASK = torch.tensor([[False, True]])
@@ -156,3 +157,32 @@ def test_instance_with_a_call_of_its_own():
     layer = Activity()
     layer.call = lambda x, training=None: training
     assert [layer(X), layer(X, training=False), Activity()(X) is X] == [True, False, True]
+
+
+class Scaling(Layer):
+    def call(self, x, training=None, mask=None):
+        return (x * (3 if training else 2)).sin() * (1 if mask is None else mask)
+
+
+class Checkpointed(Layer):
+    def __init__(self, passes):
+        super().__init__()
+        self.inner, self.passes = Scaling(), passes
+
+    def call(self, x, training=None, mask=None):
+        given = {"training": training, "mask": mask} if self.passes else {}
+        return checkpoint(self.inner, x, use_reentrant=False, **given)
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, jit], ids=["eager", "jitted"])
+@pytest.mark.parametrize("name", ["training", "mask"])
+def test_what_flows_into_a_checkpoint_is_refused_unless_it_is_passed(name, wrap):
+    x = torch.ones(3, requires_grad=True)
+    given = {name: False if name == "training" else torch.tensor([1.0, 0.0, 1.0])}
+    expected = torch.autograd.grad(Scaling()(x, **given).sum(), x)
+    flowing, passing, plain = wrap(Checkpointed(False)), wrap(Checkpointed(True)), Chain(Scaling())
+    for _ in range(3):
+        with pytest.raises(RuntimeError, match=f"`{name}` flows to .* from outside a checkpoint"):
+            flowing(x, **given)
+        for result in passing(x, **given), checkpoint(plain, x, use_reentrant=False, **given):
+            torch.testing.assert_close(torch.autograd.grad(result.sum(), x), expected)

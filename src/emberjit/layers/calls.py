@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from emberjit.bytecode.primitives import natively
+from emberjit.ir.torch_private import current_checkpoint
 from emberjit.layers import keras_layers
 from emberjit.layers.building import build_for
 from emberjit.layers.masks import attach_masks, find_masks
@@ -27,8 +28,8 @@ from emberjit.layers.tracking import excuse_unbuilt
 from emberjit.layers.visits import needs_visit
 
 HIDDEN_FRAMES = True
-# Inside a call: the explicit `training` and `mask`, or None for each.
-CALL: contextvars.ContextVar[tuple[Any, Any] | None] = contextvars.ContextVar("call", default=None)
+# Inside a call: the explicit `training` and `mask`, and the checkpoint that each was given in.
+CALL: contextvars.ContextVar[tuple[Any, ...] | None] = contextvars.ContextVar("call", default=None)
 
 
 def call_layer(layer: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -36,19 +37,23 @@ def call_layer(layer: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> A
     signature = signature_of(layer, call)
     if outer is None and (keywords or len(args) != 1 or not isinstance(args[0], Tensor)):
         args, keywords = _from_arrays(layer, args, keywords)
-    outer_training, flowing = outer or (None, None)
+    outer_training, flowing, training_place, mask_place = outer or (None, None, None, None)
     training = mask = None
     if keywords or signature.takes_training or signature.takes_masks:
         given = by_name(signature, args, keywords)
         training, mask = given.get("training"), given.get("mask")
         if "mask" in given:
-            flowing = mask
+            flowing, mask_place = mask, None if mask is None else current_checkpoint()
         if not signature.takes_training:
             keywords.pop("training", None)
         if "mask" in keywords and "mask" not in signature.names and not signature.takes_any:
             del keywords["mask"]
-    if training is None:
+    if training is not None:
+        training_place = current_checkpoint()
+    elif outer_training is not None:
         training = outer_training
+        if signature.takes_training and bool(training) != state["training"]:
+            _check_flow(layer, "training", training_place)
 
     is_first = not layer._layer_ready
     if is_first and (unbuilt(layer) is not None or layer._layer_building):
@@ -60,11 +65,13 @@ def call_layer(layer: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> A
     if masks or signature.takes_masks:
         given = by_name(signature, args, keywords)
         found, mask = find_masks(signature, {**given, "mask": mask}, flowing)
+        if flowing is not None and found.get("mask") is flowing:
+            _check_flow(layer, "mask", mask_place)
         for name, value in found.items():
             args = _give(signature, args, keywords, name, value)
 
     scope = open_scope()
-    token = CALL.set((training, flowing))
+    token = CALL.set((training, flowing, training_place, mask_place))
     try:
         if outer is None:
             visits = scope is not None or needs_visit(layer, training is not None)
@@ -87,6 +94,14 @@ def call_layer(layer: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> A
         state.update(built=True, _layer_ready=True)
         excuse_unbuilt(layer)
     return outputs
+
+
+def _check_flow(layer: LayerState, name: str, given_in: object) -> None:
+    if current_checkpoint() is not given_in and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"`{name}` flows to {describe(layer)} from outside a checkpoint, which would "
+            f"recompute without it: pass `{name}` among the checkpoint's arguments"
+        )
 
 
 def _from_arrays(layer: LayerState, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
