@@ -13,10 +13,12 @@ do not follow from them. Arguments wrapped in `Varying` are run-time numbers.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -187,12 +189,8 @@ class _Tracer(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None):
         keywords = kwargs or {}
         if isinstance(function, FunctionType):
-            # A mode is told of these methods' Python wrappers even when the native one is called.
-            if function.__name__ in ("pow", "pow_", "unflatten"):
-                function = getattr(torch._C.TensorBase, function.__name__)
-            else:
-                with self:
-                    return torch.overrides.redispatch_function(function, types, args, keywords)
+            # A mode is told of a method's Python wrapper even when the native one is called.
+            function = getattr(torch._C.TensorBase, function.__name__)
         effects = ops.behaviour(function, args, keywords)
         if effects is None:
             result = function(*args, **keywords)
@@ -222,11 +220,25 @@ class _Tracer(TorchFunctionMode):
         return result
 
 
+@contextmanager
+def _wrappers_inlined() -> Iterator[None]:
+    """Torch's Python functions find no override, so a mode sees the native calls that they make."""
+    with ExitStack() as stack:
+        for module in (torch.nn.functional, torch.functional, torch._tensor):
+            tests = [name for name in vars(module) if name.startswith("has_torch_function")]
+            stack.enter_context(mock.patch.multiple(module, **dict.fromkeys(tests, _never)))
+        yield
+
+
+def _never(*args: Any) -> bool:
+    return False
+
+
 def trace(function: Callable[..., Any], *args: Any, symbolic: bool = False) -> Trace:
     """Run the function once on the arguments; raises `Cut` if it is not one straight graph."""
     tracer = _Tracer(symbolic)
     tracer.trace.inputs = [tracer.add_input(arg, symbolic) for arg in args]
-    with tracer:
+    with _wrappers_inlined(), tracer:
         result = function(*(arg.value if isinstance(arg, Varying) else arg for arg in args))
     tracer.trace.result = result
     tracer.trace.outputs = tracer.operand(result)

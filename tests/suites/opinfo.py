@@ -36,6 +36,9 @@ SUMS_OF_PRODUCTS = frozenset(
         "nn.functional.linear",
     }
 )
+UNINITIALISED = frozenset(
+    {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+)
 _LOG: list[Any] = []
 
 
@@ -170,7 +173,7 @@ def _run(name: str, plain: Any, through: Any, trials: list[Trial], tally: Tally)
 def _wrapped(info: Any, by_mode: bool | None, raises: bool, function: Any) -> Any:
     function = _filled(function) if raises else function
     function = function if by_mode is None else _overridden(by_mode, function)
-    return _cleared(function) if info.has_nondeterministic_output else function
+    return _cleared(function) if info.name in UNINITIALISED else function
 
 
 def run_operation(

@@ -37,11 +37,31 @@ def test_a_seed_out_of_range_raises_eagers_error():
 def test_asking_about_cudas_attention_on_the_cpu(check):
     def ask(x, mask):
         parameters = cuda.SDPAParams(x, x * 2, x, mask, 0.0, False, False)
-        return cuda.can_use_flash_attention(parameters), cuda.can_use_cudnn_attention(parameters)
+        tests = cuda.can_use_flash_attention, cuda.can_use_efficient_attention
+        return [test(parameters) for test in tests]
 
     check(ask, X, None, cuts=0)
     check(ask, X, torch.ones(3, 3), cuts=0)
     check(lambda x: cuda.SDPAParams(x, x + 1, x, None, 0.5, True, False).key, X)
+
+
+def answer(query, *args):
+    try:
+        return query(*args)
+    except RuntimeError as error:
+        return type(error), error.args, getattr(error, "error_code", None)
+
+
+def test_asking_about_cudnn_fails_where_it_does_in_eager(check):
+    def ask(x):
+        return answer(cuda.can_use_cudnn_attention, cuda.SDPAParams(x, x, x, None, 0.0, False, False))
+
+    check(ask, X)
+
+
+@pytest.mark.parametrize("query", [torch.cuda.is_available, torch.cuda.is_current_stream_capturing])
+def test_asking_about_the_gpu_needs_no_cut(check, query):
+    check(lambda x: (x + 1, answer(query), x * 2), X, cuts=0)
 
 
 @pytest.mark.parametrize("convert", [torch.as_tensor, torch.tensor])

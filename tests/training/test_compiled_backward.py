@@ -402,7 +402,8 @@ def test_writes_to_fresh_tensors_stay_inside_one_node():
         return F.relu(hidden + 1, inplace=True).sum()
 
     jitted = on_wave(lambda f, x, w: torch.autograd.grad(f(x, w), (x, w)), in_place)
-    assert {node.name() for node, _ in jitted(*leaves()).grad_fn.next_functions} == {
+    loss = jitted(*leaves())
+    assert {node.name() for node, _ in loss.grad_fn.next_functions} == {
         "torch::autograd::AccumulateGrad"
     }
 

@@ -69,6 +69,11 @@ STATE_READERS: tuple[Any, ...] = tuple(
         "_accelerator_getAccelerator",
     )
 )
+# How many GPUs there are, and whether a graph is being captured. Only a build for CUDA has them.
+CUDA_DEVICE_COUNT, CUDA_CAPTURE_QUERY = (
+    (vars(torch._C)[name],) if torch._C._has_cuda else ()
+    for name in ("_cuda_getDeviceCount", "_cuda_isCurrentStreamCapturing")
+)
 PURE_FUNCTIONS: tuple[Any, ...] = (
     torch._C._is_autocast_available,
     torch._C._infer_size,

@@ -31,7 +31,7 @@ HASHED_BY_IDENTITY.add(torch.Tensor.__hash__)
 operators.NUMERIC.update(PLAIN_TYPES)
 PURE.update(torch_private.PURE_FUNCTIONS)
 PURE.update((torch.iinfo, torch.Size.__repr__))
-reads_state(*torch_private.STATE_READERS)
+reads_state(*torch_private.STATE_READERS, *torch_private.CUDA_DEVICE_COUNT)
 reads_state(torch.get_default_dtype, torch.is_inference_mode_enabled, torch.get_num_threads)
 
 OPAQUE.update(
@@ -59,6 +59,23 @@ UNWRAPPED["torch._compile", "_disable_dynamo.<locals>.inner"] = "fn"
 @models(torch_private.log_api_usage)
 def log_api_usage(tracer: Tracer, event: Value) -> Value:
     return NONE
+
+
+# CUDA's codes for a missing or old driver and for no device. They last as long as the process.
+_NO_GPU = 35, 100
+
+
+@models(*torch_private.CUDA_CAPTURE_QUERY)
+def is_capturing(tracer: Tracer) -> Value | None:
+    """With no GPU the query raises, and libraries that ask it catch the error."""
+    (query,) = torch_private.CUDA_CAPTURE_QUERY
+    try:
+        return tracer.load(query(), query)
+    except RuntimeError as error:
+        code, message = getattr(error, "error_code", None), str(error)
+    if code not in _NO_GPU:
+        raise Unmodelled
+    return tracer.apply(twins.raise_accelerator_error, [Value(message), Value(code)])
 
 
 @models(torch.finfo)

@@ -74,9 +74,8 @@ def call_bound_class(tracer: Tracer, cls: Value, *args: Value) -> Value:
     return new_object(AttentionParameters, arguments=new_tuple(args))
 
 
-@models(
-    cuda.can_use_flash_attention, cuda.can_use_efficient_attention, cuda.can_use_cudnn_attention
-)
+# The test for cuDNN is left out: it asks the driver first, and raises if there is none.
+@models(cuda.can_use_flash_attention, cuda.can_use_efficient_attention)
 def can_use_cuda_attention(tracer: Tracer, parameters: Value, debug: Value = FALSE) -> Value:
     """None of CUDA's kernels takes a query that is on the CPU. With `debug` the test warns."""
     if parameters.cls is not AttentionParameters or not tracer.is_object(debug, False):

@@ -153,3 +153,9 @@ def apply_function(cls: Any, context: Any, sets_up: bool, is_tracked: bool, *arg
     if not is_tracked and is_final(context, args, outputs):
         return outputs
     return natively(attach, cls, context, args, outputs)
+
+
+def raise_accelerator_error(message: str, code: int) -> None:
+    error: Any = torch.AcceleratorError(message)
+    error.error_code = code
+    raise error
