@@ -96,6 +96,8 @@ def bind(tracer: Tracer, attribute: Value, instance: Value | None, owner: type) 
         function = fields.get(tracer, attribute, "__func__")
         if _CHAINS and lookup(tracer, tracer.type_of(function), "__get__") is not EMPTY:
             return bind(tracer, function, Value(owner), owner)
+        if lookup(tracer, tracer.type_of(function), "__call__") is EMPTY:
+            raise Unmodelled
         return new_object(types.MethodType, __func__=function, __self__=Value(owner))
     if kind is types.ClassMethodDescriptorType:
         return Value(tracer.fix(attribute).__get__(None, owner))

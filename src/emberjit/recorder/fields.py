@@ -144,7 +144,8 @@ def write(tracer: Tracer, owner: Value, descriptor: Any, value: Value) -> None:
         can_be_empty = is_slot(descriptor) or cls is types.CellType
         if not can_be_empty or read(tracer, owner, descriptor) is EMPTY:
             raise Unmodelled
-    elif name == "__dict__" and not is_constant_class(cls):
+    elif name == "__dict__" and (cls is object or not is_constant_class(cls)):
+        # From Python 3.15 on, all classes that Python defines share one descriptor, `object`'s.
         is_native = issubclass(owner.cls, (type, types.ModuleType))
         if is_native or owner.late or not issubclass(tracer.type_of(value), dict):
             raise Unmodelled
