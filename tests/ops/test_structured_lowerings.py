@@ -21,9 +21,11 @@ def assign(x):
 
 def normalise(x):
     weight, bias = x[0, :, 0], x[1, :, 1]
+    # In 16 bits, `batch_norm` is left to torch unless its parameters are packed.
+    scale, shift = (weight, bias) if x.dtype.itemsize > 2 else (weight.clone(), bias.clone())
     per_channel = (
         F.group_norm(x, 2, weight, bias),
-        F.batch_norm(x, bias, weight.abs(), weight, bias),
+        F.batch_norm(x, shift, scale.abs(), scale, shift),
     )
     return per_channel, F.layer_norm(x, (4, 5), x[0], x[1]), F.rms_norm(x, (5,), x[0, 0])
 

@@ -54,7 +54,9 @@ def answer(query, *args):
 
 def test_asking_about_cudnn_fails_where_it_does_in_eager(check):
     def ask(x):
-        return answer(cuda.can_use_cudnn_attention, cuda.SDPAParams(x, x, x, None, 0.0, False, False))
+        return answer(
+            cuda.can_use_cudnn_attention, cuda.SDPAParams(x, x, x, None, 0.0, False, False)
+        )
 
     check(ask, X)
 

@@ -70,9 +70,9 @@ STATE_READERS: tuple[Any, ...] = tuple(
     )
 )
 # How many GPUs there are, and whether a graph is being captured. Only a build for CUDA has them.
-CUDA_DEVICE_COUNT, CUDA_CAPTURE_QUERY = (
-    (vars(torch._C)[name],) if torch._C._has_cuda else ()
-    for name in ("_cuda_getDeviceCount", "_cuda_isCurrentStreamCapturing")
+CUDA_DEVICE_COUNT: list[Any] = [torch._C._cuda_getDeviceCount] if torch._C._has_cuda else []
+CUDA_CAPTURE_QUERY: list[Any] = (
+    [torch._C._cuda_isCurrentStreamCapturing] if torch._C._has_cuda else []
 )
 PURE_FUNCTIONS: tuple[Any, ...] = (
     torch._C._is_autocast_available,

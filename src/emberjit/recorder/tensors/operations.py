@@ -160,7 +160,7 @@ def _operate(
     writes = tuple(map(given.node_for, behaviour.writes))
     roots = [node.memory.root for node in writes if node.memory.root.origin is not None]
     # A write that autograd records changes the input's history, which cannot be put back.
-    is_recorded = state.modes.grad and any(node.requires_grad for node in (*writes, *roots))
+    is_recorded = _is_tracked(state, given) and any(n.requires_grad for n in (*writes, *roots))
     if roots and (is_recorded or not state.can_write(roots)):
         raise Unmodelled
     try:
