@@ -27,7 +27,7 @@ def _reshaped(grad: Traced, x_sizes: Sizes) -> Any:
     return grad.reshape(x_sizes)
 
 
-derive(views.alias, views.clone, views.expand, x=same)
+derive(views.clone, views.expand, x=same)
 derive(views.convert, x=same, args=None, options=None)
 derive(views.expand_as, x=same, other=None)
 derive(views.reshape, views.flatten, views.ravel, views.unflatten, x=_reshaped)
