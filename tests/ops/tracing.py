@@ -188,8 +188,8 @@ class _Tracer(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None):
         keywords = kwargs or {}
-        if isinstance(function, FunctionType):
-            # A mode is told of a method's Python wrapper even when the native one is called.
+        if isinstance(function, FunctionType) and function.__name__ in ("pow", "pow_", "unflatten"):
+            # A mode is told of these methods' Python wrappers even when the native one is called.
             function = getattr(torch._C.TensorBase, function.__name__)
         effects = ops.behaviour(function, args, keywords)
         if effects is None:
