@@ -29,11 +29,11 @@ DTYPES = torch.float32, torch.bfloat16, torch.int64, torch.bool
 SHARING_A_FUNCTION = 4
 # When a sample is asked for, generating every one of the thousands that some have takes too long.
 CONSIDERED = 60
-# Where large terms cancel, the order of a sum shows. These get elements whose sums are exact.
+# Where large terms cancel, the order of a sum shows. These get elements whose products are exact.
 SUMS_OF_PRODUCTS = frozenset(
     {
         *("matmul", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm", "mv", "einsum"),
-        "nn.functional.linear",
+        *("nn.functional.linear", "nn.functional.multi_head_attention_forward"),
     }
 )
 UNINITIALISED = frozenset(
