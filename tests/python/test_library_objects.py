@@ -199,6 +199,11 @@ class Changing(Programs):
             self.assertEqual(jitted(n), sum(range(n)))
         self.assertLess(dispatcher.recordings, 16)
 
+    def test_bad_index_of_a_deque_changes_its_type(self):
+        jitted, _ = jit(lambda index: WAITING[index])
+        for index in (7, 7, 1.5):
+            self.assertEqual(attempt(jitted, index), attempt(operator.getitem, WAITING, index))
+
     def test_set_that_is_written_under_another_name(self):
         def combine(written, read):
             written.add(1)

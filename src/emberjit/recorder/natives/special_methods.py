@@ -12,7 +12,7 @@ from typing import Any
 from emberjit.interpreter.frames import EMPTY
 from emberjit.interpreter.twins import protocols
 from emberjit.recorder.attributes import call_special
-from emberjit.recorder.calls import is_known
+from emberjit.recorder.calls import call_native, is_known
 from emberjit.recorder.classes import lookup
 from emberjit.recorder.mappings import base_of, entries_of
 from emberjit.recorder.natives.numbers import arithmetic, negated
@@ -90,10 +90,11 @@ def length(tracer: Tracer, value: Value) -> Value:
     return tracer.apply(protocols.length, [value])
 
 
-def _refuse_bad_index(container: Value, key: Value) -> None:
-    """A deque takes no slice, so its methods and the operators complain in different words."""
-    if container.cls is deque and (key.cls is not int or abs(key.real) > sys.maxsize):
-        raise Unmodelled
+def _subscript(tracer: Tracer, container: Value, name: str, *args: Value) -> Value:
+    """A deque's methods and the operators word errors differently, so the operator is cut."""
+    if tracer.type_of(container) is deque:
+        return call_native(tracer, vars(deque)[name], [container, *args], {})
+    return call_special(tracer, container, name, *args)
 
 
 @models(operator.getitem)
@@ -103,20 +104,17 @@ def get_item(tracer: Tracer, container: Value, key: Value) -> Value:
         if lookup(tracer, tracer.fix(container), "__class_getitem__") is EMPTY:
             raise Unmodelled
         return tracer.apply(protocols.subscript_class, [container, key])
-    _refuse_bad_index(container, key)
-    return call_special(tracer, container, "__getitem__", key)
+    return _subscript(tracer, container, "__getitem__", key)
 
 
 @models(operator.setitem)
 def set_item(tracer: Tracer, container: Value, key: Value, value: Value) -> Value:
-    _refuse_bad_index(container, key)
-    return call_special(tracer, container, "__setitem__", key, value)
+    return _subscript(tracer, container, "__setitem__", key, value)
 
 
 @models(operator.delitem)
 def delete_item(tracer: Tracer, container: Value, key: Value) -> Value:
-    _refuse_bad_index(container, key)
-    return call_special(tracer, container, "__delitem__", key)
+    return _subscript(tracer, container, "__delitem__", key)
 
 
 @models(operator.contains)
