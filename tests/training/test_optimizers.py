@@ -51,8 +51,10 @@ def test_a_step_is_one_batch_of_kernels(name, form):
 
 @pytest.mark.parametrize("cls", [optim.SGD, optim.AdamW, optim.Adagrad])
 def test_a_fused_optimizer_replays_around_its_one_native_call(cls):
-    counts = stats(follow(alone(cls, lr=0.01, fused=True)))
-    assert counts.replayed >= 3 and counts.recordings <= 3
+    jitted = follow(alone(cls, lr=0.01, fused=True))
+    natives = {line for line in str(explain(jitted)).splitlines() if "a native call of" in line}
+    assert stats(jitted).replayed >= 3
+    assert len(natives) == 1 and "_fused_" in natives.pop()
 
 
 @pytest.mark.parametrize("cls", [optim.ASGD, optim.Rprop, optim.Adafactor])
