@@ -16,6 +16,8 @@ LIBRARIES_TORCH ?= torch==2.14.1 torchvision==0.29.1 fbgemm-gpu-cpu==1.9.0
 TENSORFLOW_VENV ?= .venv-tensorflow
 
 BIN := $(VENV)/bin
+# Tests keep their kernels out of the user's own cache.
+export EMBERJIT_CACHE := $(abspath $(VENV))/emberjit-cache
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: test-examples test-python-programs test-architectures test-keras test-libraries

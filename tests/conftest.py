@@ -1,4 +1,6 @@
 import gc
+import os
+import tempfile
 
 import pytest
 from checking import check as check_against_eager
@@ -7,6 +9,14 @@ from checking import check as check_against_eager
 @pytest.fixture
 def check():
     return check_against_eager
+
+
+def pytest_configure(config):
+    """Tests, their workers and what they start share a cache that is not the user's own."""
+    if not os.environ.get("EMBERJIT_CACHE"):
+        folder = tempfile.TemporaryDirectory(prefix="emberjit-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["EMBERJIT_CACHE"] = folder.name
 
 
 def pytest_collection_modifyitems(items):

@@ -28,7 +28,7 @@ def api_address(name: str) -> int:
 def builtin(text: str, name: str, convention: int, own: object) -> Callable[..., Any]:
     """The function of this name in a module of LLVM IR, with `own` as its first argument.
 
-    In the text, `$Name` stands for a function of CPython's C API.
+    In the text, `$Name` stands for the address of a function or variable of CPython's C API.
     """
     function: Callable[..., Any] = _new_function(_definition(text, name, convention), own, None)
     return function
@@ -37,8 +37,9 @@ def builtin(text: str, name: str, convention: int, own: object) -> Callable[...,
 @functools.cache
 def _definition(text: str, name: str, convention: int) -> int:
     """The address of a `PyMethodDef`. It and its code must outlive the last collection."""
-    text = re.sub(r"\$(\w+)", lambda api: f"inttoptr (i64 {api_address(api[1])} to ptr)", text)
-    library = loader.load(loader.compile_object(text, host_target()))
+    symbols = {f"python.{api}": api_address(api) for api in re.findall(r"\$(\w+)", text)}
+    declarations = "".join(f"@{symbol} = external global i8\n" for symbol in symbols)
+    library = loader.build(declarations + text.replace("$", "@python."), host_target(), symbols)
     label = ctypes.create_string_buffer(name.encode())
     fields = struct.pack("PPqP", ctypes.addressof(label), library.address(name), convention, 0)
     block = ctypes.create_string_buffer(fields)

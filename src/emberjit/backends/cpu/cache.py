@@ -40,32 +40,23 @@ class KernelCache:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.runner: runner.Runner | None = None
         self._code: dict[AnyKernel, Code] = {}
 
-    def get(self, kernels: Iterable[AnyKernel]) -> list[Code]:
-        """The code of each kernel. Those that are new are compiled as one module."""
-        wanted = list(kernels)
-        found = {kernel: self._code.get(kernel) for kernel in wanted}
-        known = {kernel: code for kernel, code in found.items() if code is not None}
-        if len(known) < len(found):
-            known |= self._compile([kernel for kernel in found if kernel not in known])
-        return [known[kernel] for kernel in wanted]
+    @functools.cached_property
+    def runner(self) -> runner.Runner:
+        library = loader.build(module_text([], self.target, with_runner=True), self.target)
+        return runner.Runner(library, library.address(runner.NAME))
 
-    def _compile(self, kernels: list[AnyKernel]) -> dict[AnyKernel, Code]:
-        with_runner = self.runner is None
-        text = module_text(kernels, self.target, with_runner=with_runner)
-        library = loader.load(loader.compile_object(text, self.target))
-        if with_runner:
-            self.runner = runner.Runner(library, library.address(runner.NAME))
-        made = {
-            kernel: Code(library, library.address(f"kernel{number}"))
-            for number, kernel in enumerate(kernels)
-        }
-        if len(self._code) + len(made) > CAPACITY:
+    def get(self, kernels: Iterable[AnyKernel]) -> list[Code]:
+        return [self._code.get(kernel) or self._load(kernel) for kernel in kernels]
+
+    def _load(self, kernel: AnyKernel) -> Code:
+        """Each kernel is a module of its own, so that any later program finds it on disk."""
+        library = loader.build(module_text([kernel], self.target, with_runner=False), self.target)
+        if len(self._code) >= CAPACITY:
             self._code = dict(list(self._code.items())[-CAPACITY // 2 :])
-        self._code.update(made)
-        return made
+        code = self._code[kernel] = Code(library, library.address("kernel0"))
+        return code
 
 
 @functools.cache

@@ -40,7 +40,6 @@ FETCH, CALL, PACK, HOLDS, FAILS, SAME, TYPED, RETURN, BORROW, ENTRY, LACKS = ran
 HAS_DICT_VERSIONS = sys.version_info < (3, 13)
 
 _NUMBERS = {
-    "EXCEPTION": id(Exception),
     "TYPE_OFFSET": object.__basicsize__ - 8,
     "VERSION_OFFSET": object.__basicsize__ + 8,
 }
@@ -200,7 +199,8 @@ raised:
   %silent = icmp eq ptr %error, null
   br i1 %silent, label %failed, label %classify
 classify:
-  %ordinary = call i32 $PyErr_ExceptionMatches(ptr inttoptr (i64 EXCEPTION to ptr))
+  %exception = load ptr, ptr $PyExc_Exception
+  %ordinary = call i32 $PyErr_ExceptionMatches(ptr %exception)
   %interrupted = icmp eq i32 %ordinary, 0
   br i1 %interrupted, label %release, label %forget
 forget:

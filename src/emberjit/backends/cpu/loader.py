@@ -10,8 +10,10 @@ import functools
 import os
 import sys
 import threading
+from collections.abc import Mapping
 from typing import Any
 
+from emberjit.backends import disk_cache
 from emberjit.backends.cpu import threads
 from emberjit.backends.cpu.target import Target, host_target
 
@@ -62,12 +64,24 @@ class Library:
             return int(self._found[name][name])
 
 
-def load(object_code: bytes) -> Library:
+def build(text: str, target: Target, symbols: Mapping[str, int] | None = None) -> Library:
+    """Load a module's code, which is compiled only if the disk cache lacks it.
+
+    The text must hold no address of this process: it names those, and `symbols` gives them.
+    """
+    import llvmlite
+
+    compiler = f"llvmlite {llvmlite.__version__}, LLVM {_llvm().llvm_version_info}"
+    key = compiler, _triple(target), repr(_options(target)), text
+    return load(disk_cache.cached(lambda: compile_object(text, target), *key), symbols)
+
+
+def load(object_code: bytes, symbols: Mapping[str, int] | None = None) -> Library:
     """Load what `compile_object` made for a target that this machine can run."""
     with _lock:
         llvm = _llvm()
         linker = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
-        for name, address in _symbols().items():
+        for name, address in {**_symbols(), **(symbols or {})}.items():
             if name.encode() in object_code:
                 linker.import_symbol(name, address)
         try:
@@ -114,12 +128,14 @@ def _machine(target: Target) -> Any:
         architecture = _llvm().Target.from_triple(_triple(target))
     except RuntimeError as error:
         raise CompileError(f"LLVM cannot generate code for {target.triple}: {error}") from None
+    return architecture.create_target_machine(**_options(target))
+
+
+def _options(target: Target) -> dict[str, object]:
     # JITLink keeps an object's sections together, so constants are reached relative to the code.
     # Windows has the older linker, which may scatter them, and needs absolute addresses.
     reloc, model = ("static", "large") if target.is_windows else ("pic", "small")
-    return architecture.create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc=reloc, codemodel=model
-    )
+    return dict(cpu=target.cpu, features=target.features, opt=2, reloc=reloc, codemodel=model)
 
 
 @functools.cache

@@ -201,8 +201,7 @@ class Routine:
         compiled = self._compiled.get(key)
         if compiled is None:
             target = host_target()
-            text = self.text(kinds, constants, target)
-            library = loader.load(loader.compile_object(text, target))
+            library = loader.build(self.text(kinds, constants, target), target)
             # Of two threads that compile at once, neither may unload the code that the other runs.
             compiled = self._compiled.setdefault(key, (_ENTRY(library.address("run")), library))
         block = (ctypes.c_int64 * len(words))(*words)
