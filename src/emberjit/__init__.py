@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 # The interpreter and the recorder are also tested on versions of Python that have no torch.
 if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from emberjit import maps as maps
+    from emberjit import saving as saving
     from emberjit.layers import Layer, StatelessScope
     from emberjit.maps import DynamicEmbedding, TensorMap
     from emberjit.report import explain, stats

@@ -297,3 +297,23 @@ def is_joining(ddp: Any) -> bool:
 
 def timeout_of(group: Any) -> Any:
     return group._get_backend(group._device_types[0]).options._timeout
+
+
+negated_view: Callable[[torch.Tensor], torch.Tensor] = torch._neg_view
+
+
+def empty_quantized(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    scales: torch.Tensor,
+    zero_points: torch.Tensor,
+    axis: int | None,
+) -> torch.Tensor:
+    """With one scale and zero point, or with one for each index along an axis."""
+    options: dict[str, Any] = {"dtype": dtype, "device": scales.device}
+    if axis is None:
+        scale, zero_point = float(scales), int(zero_points)
+        return torch._empty_affine_quantized(shape, scale=scale, zero_point=zero_point, **options)
+    return torch._empty_per_channel_affine_quantized(
+        shape, scales=scales, zero_points=zero_points, axis=axis, **options
+    )
