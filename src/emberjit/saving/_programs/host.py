@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from emberjit.saving import records
-from emberjit.saving.gradients import refuse_gradient
+from emberjit.saving._programs import records
+from emberjit.saving._programs.gradients import refuse_gradient
 
 _OPERATORS = """
 add sub mul truediv floordiv mod pow matmul lshift rshift xor neg pos invert index truth

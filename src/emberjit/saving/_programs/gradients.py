@@ -24,7 +24,7 @@ class _Refusal(torch.autograd.Function):
 
 @opaque
 def refuse_gradient(name: str, result: Any, *inputs: Any) -> Any:
-    """A copy of the result, or of each in a tuple, that depends on the inputs as autograd sees it."""
+    """A copy of the result, or of each in a tuple, that autograd sees as made of the inputs."""
     if type(result) is tuple:
         return tuple(refuse_gradient(name, item, *inputs) for item in result)
     if not isinstance(result, torch.Tensor) or not (

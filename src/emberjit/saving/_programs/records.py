@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 
-from emberjit.saving.program import Record
+from emberjit.saving._programs.data import Record
 
 
 class _Fields:

@@ -145,15 +145,13 @@ class State:
     """A dotted name in the loaded module, and what is there.
 
     Kinds are "parameter", "buffer" and "value", or one that `objects.KINDS` has. A value is a
-    tensor, an array, a generator or plain data, and is in no `state_dict`. A `constant` one is
-    never changed, so checkpoints leave it out. An entry that is `same_as` an earlier one holds
-    that very object, and has no data of its own.
+    tensor, an array, a generator, a map or plain data, and is in no `state_dict`. An entry that is
+    `same_as` an earlier one holds that very object, and has no data of its own.
     """
 
     name: str
     kind: str
     same_as: str | None = None
-    constant: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,7 +174,8 @@ class Note:
 class Program:
     """A call of the loaded module runs the function named "forward".
 
-    The constant `device` stands for wherever the module has been moved to.
+    The constant `device` stands for wherever the module has been moved to. A program is
+    `training` if it was recorded with a `training` flag that it read and that was set.
     """
 
     name: str
@@ -184,6 +183,7 @@ class Program:
     state: tuple[State, ...] = ()
     saveables: tuple[Saveable, ...] = ()
     device: str = "cpu"
+    training: bool = False
     untaken_branches: tuple[Note, ...] = ()
     fixed_sizes: tuple[Note, ...] = ()
 

@@ -13,7 +13,7 @@ import numpy as np
 from emberjit.ir import torch_private
 from emberjit.ir.arrays import TORCH_DTYPES
 from emberjit.ops.natives import native_of
-from emberjit.saving import allowed, host
+from emberjit.saving._programs import allowed, host
 
 ERRORS: dict[str, type[Exception]] = {
     error.__name__: error

@@ -1,0 +1,1 @@
+"""Stored programs: their format, what they may call, and running them."""
