@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from emberjit.bytecode import Program
 from emberjit.interpreter.frames import Status
 from emberjit.ir.nodes import Location, Operand, Step
-from emberjit.ir.tensors import Call, Modes
+from emberjit.ir.tensors import Call, Modes, Tensor
 
 # A slot's number, the complement of an unbuilt object's number, or None for nothing.
 Reference: TypeAlias = int | None
@@ -89,6 +89,25 @@ class Exit:
     location: Location | None = None
 
 
+class InlinedFunction(NamedTuple):
+    """A custom autograd function that needed no node, so only its `forward` is in the graph."""
+
+    name: str
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+
+
+@dataclass(eq=False)
+class Reliance:
+    """What the program's own code did, which a saved program must tell from what kernels need."""
+
+    # The tensors whose "sizes", "strides" or "requires_grad" it asked for.
+    asked: set[tuple[Tensor, str]] = field(default_factory=set)
+    # The blocks of `no_grad` and its like that it has entered, less those that it has left.
+    grad_scopes: int = 0
+    functions: list[InlinedFunction] = field(default_factory=list)
+
+
 @dataclass(eq=False)
 class Segment:
     """A straight piece of execution, in the order in which it replays.
@@ -112,6 +131,7 @@ class Segment:
     exact: list[Call] = field(default_factory=list)
     backups: list[Step] = field(default_factory=list)
     rollback: list[Step] = field(default_factory=list)
+    reliance: Reliance = field(default_factory=Reliance)
 
 
 def is_check(step: Step | Call) -> bool:

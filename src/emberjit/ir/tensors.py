@@ -103,6 +103,7 @@ class Call:
     `writes` are the arguments whose elements change. A `fallible` call can raise on some values
     that pass the guards. `lowering` is for the compiler, from the operation's declaration.
     A call that autograd records has none, and is `tracked` if kernels could take its tensors.
+    `grad_scopes` counts the `no_grad` blocks and their like that the segment has opened.
     """
 
     function: Callable[..., Any]
@@ -117,3 +118,4 @@ class Call:
     fallible: bool = True
     lowering: Any = field(default=None, repr=False)
     tracked: Tracked | None = field(default=None, repr=False)
+    grad_scopes: int = 0

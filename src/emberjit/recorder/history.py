@@ -4,12 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from emberjit.bytecode import Program
 from emberjit.ir.nodes import Operand, Slot, Step
 from emberjit.recorder.values import ATOMS
 
 _LONGEST_PATH = 100
+
+
+class Witness(Protocol):
+    """It is told of each change before that is made, by recordings and by their replays."""
+
+    def before_effect(self, function: Any, /, *args: Any) -> None: ...
+    def before_write(self, target: Any) -> None:
+        """Of a tensor, an array or a generator."""
 
 
 @dataclass
@@ -25,6 +34,7 @@ class Lessons:
     # The branches on changing numbers that have proved to be the tests of loops.
     loop_tests: set[Hashable] = field(default_factory=set)
     abandoned: set[Program] = field(default_factory=set)
+    witness: Witness | None = None
 
 
 class History:
@@ -62,6 +72,10 @@ class History:
         if not seen or seen[-1] != mark:
             self._seen[key] = seen = (*seen[-3:], mark)
         return seen if len(seen) > 1 or key in self._promoted else None
+
+    def observe_size(self, key: Hashable, size: int, *, of_weight: bool) -> Hashable | None:
+        """`observe` for one dimension of a tensor."""
+        return self.observe(key, size)
 
 
 def origin_key(operand: Operand, depth: int = 0) -> int:

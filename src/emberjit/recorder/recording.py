@@ -100,8 +100,12 @@ def _commit(recorder: Recorder, builder: Builder) -> None:
     effects = recorder.effects
     if recorder.tensors is not None:
         effects = recorder.tensors.with_switches(effects)
+    witness = recorder.lessons.witness
     for function, values in effects:
-        builder.step(function, *map(builder.operand, values))
+        operands = list(map(builder.operand, values))
+        if witness is not None:
+            builder.step(witness.before_effect, function, *operands)
+        builder.step(function, *operands)
 
 
 def _abandon(recorder: Recorder, reason: Fallback | None) -> Abandoned:

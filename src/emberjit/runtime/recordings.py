@@ -10,7 +10,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from emberjit.bytecode import program_of
@@ -65,6 +65,8 @@ class Recordings:
         self.planner = planner
         self.strict = strict
         self.is_trial = False
+        # Makes a sketch of a callable, `args` and `keywords`.
+        self.sketcher: Callable[..., Any] | None = None
         self.reset()
         _everything.add(self)
 
@@ -73,6 +75,8 @@ class Recordings:
         self.sites: dict[Snapshot, Site] = {}
         self.lessons = Lessons(strict=self.strict)
         self.replays: list[Replay] = []
+        # The arguments of each call that recorded at the entry, by its number.
+        self.sketches: dict[int, Any] = {}
         self.fallbacks: dict[tuple[Fallback, Location | None], str] = {}
         self.calls = self.replayed = self.recordings = 0
         self.compile_seconds = 0.0
@@ -156,11 +160,14 @@ class Recordings:
                     detail=cause and f"the last time, {cause}",
                 )
             self.recordings += 1
+            sketch = self.sketcher(*state) if self.sketcher and site is self.entry else None
             recorded = record(site.snapshot, state, site.history, self.lessons)
             if isinstance(recorded, Abandoned):
                 self._avoid(site, recorded)
                 return recorded
             replay = self._link(recorded, cause)
+            if sketch is not None:
+                self.sketches[replay.call] = sketch
             site.add(replay, last=failed_check)
             return replay, recorded.value, recorded.outcome
 
@@ -175,7 +182,7 @@ class Recordings:
 
     def _link(self, recorded: Recorded, cause: str | None) -> Replay:
         replay = Replay(recorded.segment, recorded.start, cause)
-        exit = recorded.segment.exit
+        replay.call, exit = self.calls, recorded.segment.exit
         if exit.snapshot is not None:
             snapshot = exit.snapshot
             if exit.kind is ExitKind.NATIVE_CALL:

@@ -45,10 +45,11 @@ class Replay:
 
     `check` takes a site's state and gives the arguments of `run`, or the number of the guard that
     failed. `following` is the next site, and `raising` the one for a native call that raises.
-    That call `falls_back` if it is made because of a limit.
+    That call `falls_back` if it is made because of a limit. `call` numbers the call that recorded.
     """
 
     __slots__ = (
+        "call",
         "cause",
         "check",
         "falls_back",
@@ -68,6 +69,7 @@ class Replay:
         self.kind = segment.exit.kind
         self.location = location
         self.cause = cause
+        self.call = 0
         self.check: Any = None
         self.misses = 0
         self.run: Any = None

@@ -10,12 +10,14 @@ import numpy as np
 
 from emberjit.ir.arrays import NUMPY_DTYPES, TORCH_DTYPES
 from emberjit.ir.nodes import Step
+from emberjit.ir.sizes import Size
 from emberjit.recorder.arrays.inputs import array_node
 from emberjit.recorder.arrays.library import DISPATCHED
 from emberjit.recorder.keys import CONSTANT_KEYS
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.sequences import new_tuple
 from emberjit.recorder.table import models
+from emberjit.recorder.tensors.state import asked
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import Value
 
@@ -27,9 +29,13 @@ def _attribute(name: str) -> Callable[[Query], Query]:
     return models(vars(np.ndarray)[name].__get__)
 
 
+def _sizes(tracer: Tracer, array: Value) -> tuple[Size, ...]:
+    return asked(tracer, array_node(tracer, array), "sizes").sizes
+
+
 @_attribute("shape")
 def shape(tracer: Tracer, array: Value) -> Value:
-    return new_tuple(map(tracer.size, array_node(tracer, array).sizes))
+    return new_tuple(map(tracer.size, _sizes(tracer, array)))
 
 
 @_attribute("ndim")
@@ -39,7 +45,7 @@ def rank(tracer: Tracer, array: Value) -> Value:
 
 @_attribute("size")
 def element_count(tracer: Tracer, array: Value) -> Value:
-    return tracer.size(math.prod(array_node(tracer, array).sizes))
+    return tracer.size(math.prod(_sizes(tracer, array)))
 
 
 DISPATCHED.update({np.shape: shape, np.ndim: rank, np.size: element_count})
@@ -58,12 +64,12 @@ def element_bytes(tracer: Tracer, array: Value) -> Value:
 @_attribute("nbytes")
 def byte_count(tracer: Tracer, array: Value) -> Value:
     node = array_node(tracer, array)
-    return tracer.size(math.prod(node.sizes) * node.dtype.itemsize)
+    return tracer.size(math.prod(_sizes(tracer, array)) * node.dtype.itemsize)
 
 
 @models(np.ndarray.__len__)
 def length(tracer: Tracer, array: Value) -> Value:
-    sizes = array_node(tracer, array).sizes
+    sizes = _sizes(tracer, array)
     if not sizes:
         raise Unmodelled
     return tracer.size(sizes[0])
@@ -80,7 +86,7 @@ def _asked(tracer: Tracer, array: Value, name: str) -> Value:
 
 @_attribute("strides")
 def strides(tracer: Tracer, array: Value) -> Value:
-    node = array_node(tracer, array)
+    node = asked(tracer, array_node(tracer, array), "strides")
     if 1 in node.sizes:
         return _asked(tracer, array, "strides")
     return new_tuple(tracer.size(stride * node.dtype.itemsize) for stride in node.strides)

@@ -129,6 +129,7 @@ def store(tracer: Tracer, array: Value, key: Value, value: Value) -> Value:
     tracer.assume(assumptions.conditions)
     tracer.idle_since = tracer.instructions
     if call.writes:
+        state.announce_writes(tracer, roots)
         operator.setitem(*given.reals)
         if not state.can_undo(roots):
             tracer.trace.commit(call)

@@ -48,8 +48,11 @@ def attach(cls: type, context: Any, args: tuple[Any, ...], outputs: Any) -> Any:
         _pending.call = outer
 
 
-def switch_grad(enabled: bool) -> bool:
-    """Set grad mode as native code does, which no function mode sees. Gives the old setting."""
+def switch_grad(enabled: bool, scopes: int) -> bool:
+    """Set grad mode as native code does, which no function mode sees. Gives the old setting.
+
+    `scopes` tells a recording whether that opens a block (1) or closes one (-1).
+    """
     was_enabled = torch.is_grad_enabled()
     unwatched(set_grad_enabled, enabled)
     return was_enabled

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from emberjit.ir.segments import InlinedFunction
 from emberjit.ir.torch_private import CONTEXT_CLASS, FunctionBase, unwrap_if_dead
 from emberjit.recorder import classes, fields
 from emberjit.recorder.calls import allocate
@@ -107,11 +108,12 @@ def set_materializing(tracer: Tracer, context: Value, value: Value) -> Value:
 
 
 @models(contexts.switch_grad)
-def switch_grad(tracer: Tracer, enabled: Value) -> Value:
+def switch_grad(tracer: Tracer, enabled: Value, scopes: Value) -> Value:
     state = state_of(tracer)
     if state.watchers.intercepted:
         raise Unmodelled
     before, state.modes = state.modes, state.modes._replace(grad=tracer.fix(enabled))
+    state.reliance.grad_scopes += scopes.real
     return boolean(before.grad)
 
 
@@ -121,13 +123,20 @@ def is_final(tracer: Tracer, context: Value, args: Value, outputs: Value) -> Val
     if not context.unbuilt or any(name in tracer.shadow(context).fields for name in _MARKS):
         return FALSE
     inputs = all_items(tracer, args)
-    for output in all_items(tracer, outputs) if tracer.type_of(outputs) is tuple else [outputs]:
+    results = all_items(tracer, outputs) if tracer.type_of(outputs) is tuple else [outputs]
+    for output in results:
         if tracer.type_of(output) not in ATOMS and (
             not (issubclass(output.cls, torch.Tensor) and output.late)
             or _requires_grad(tracer, output)
             or any(one.real is output.real for one in inputs)
         ):
             return FALSE
+    given, made = (
+        tuple(node_of(tracer, one) for one in values if issubclass(one.cls, torch.Tensor))
+        for values in (inputs, results)
+    )
+    name = context.cls.__name__.removesuffix("Backward")
+    state_of(tracer).reliance.functions.append(InlinedFunction(name, given, made))
     return boolean(True)
 
 

@@ -17,14 +17,14 @@ from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.sequences import new_tuple
 from emberjit.recorder.tensors.operations import read_data
 from emberjit.recorder.tensors.overrides import overridable
-from emberjit.recorder.tensors.state import node_of, state_of
+from emberjit.recorder.tensors.state import asked, node_of, state_of
 from emberjit.recorder.tensors.watchers import unwatched
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import NONE, TRUE, Value, boolean
 
 _MEMBERS = vars(TENSOR_METHODS)
 _GUARDED_ATTRIBUTES = (
-    *("dtype", "device", "layout", "ndim", "requires_grad", "itemsize", "is_nested", "is_mkldnn"),
+    *("dtype", "device", "layout", "ndim", "itemsize", "is_nested", "is_mkldnn"),
     *("is_cpu", "is_cuda", "is_meta", "is_mps", "is_xpu", "is_xla", "is_mtia", "is_ipu"),
     *("is_sparse", "is_sparse_csr", "is_quantized"),
 )
@@ -49,6 +49,16 @@ for _name in _GUARDED_METHODS:
         _guarded(getattr(torch, _name))
 
 
+@overridable(_MEMBERS["requires_grad"].__get__)
+def requires_grad(tracer: Tracer, tensor: Value) -> Value:
+    asked(tracer, node_of(tracer, tensor), "requires_grad")
+    return Value(_MEMBERS["requires_grad"].__get__(tensor.real))
+
+
+def _sizes(tracer: Tracer, tensor: Value) -> tuple[Size, ...]:
+    return asked(tracer, node_of(tracer, tensor), "sizes").sizes
+
+
 def _select(tracer: Tracer, sizes: tuple[Size, ...], axis: Value, cls: type) -> Value:
     if axis is EMPTY or axis.real is None:
         if axis is not EMPTY:
@@ -62,14 +72,12 @@ def _select(tracer: Tracer, sizes: tuple[Size, ...], axis: Value, cls: type) -> 
 
 @overridable(_MEMBERS["shape"].__get__, _MEMBERS["size"])
 def shape(tracer: Tracer, tensor: Value, axis: Value = EMPTY, *, dim: Value = EMPTY) -> Value:
-    return _select(
-        tracer, node_of(tracer, tensor).sizes, dim if axis is EMPTY else axis, torch.Size
-    )
+    return _select(tracer, _sizes(tracer, tensor), dim if axis is EMPTY else axis, torch.Size)
 
 
 @overridable(_MEMBERS["stride"])
 def stride(tracer: Tracer, tensor: Value, axis: Value = EMPTY) -> Value:
-    node = node_of(tracer, tensor)
+    node = asked(tracer, node_of(tracer, tensor), "strides")
     if node.origin is not None or not (0 in node.sizes or 1 in node.sizes):
         return _select(tracer, node.strides, axis, tuple)
     given = [] if axis is EMPTY else [axis]
@@ -78,13 +86,13 @@ def stride(tracer: Tracer, tensor: Value, axis: Value = EMPTY) -> Value:
 
 @overridable(_MEMBERS["numel"], _MEMBERS["nelement"], torch.numel)
 def element_count(tracer: Tracer, tensor: Value) -> Value:
-    return tracer.size(math.prod(node_of(tracer, tensor).sizes))
+    return tracer.size(math.prod(_sizes(tracer, tensor)))
 
 
 @overridable(_MEMBERS["nbytes"].__get__)
 def byte_count(tracer: Tracer, tensor: Value) -> Value:
     node = node_of(tracer, tensor)
-    return tracer.size(math.prod(node.sizes) * node.dtype.itemsize)
+    return tracer.size(math.prod(_sizes(tracer, tensor)) * node.dtype.itemsize)
 
 
 @overridable(_MEMBERS["storage_offset"])
@@ -94,7 +102,7 @@ def storage_offset(tracer: Tracer, tensor: Value) -> Value:
 
 @overridable(_MEMBERS["is_contiguous"])
 def is_contiguous(tracer: Tracer, tensor: Value, *, memory_format: Value = EMPTY) -> Value:
-    node = node_of(tracer, tensor)
+    node = asked(tracer, node_of(tracer, tensor), "strides")
     wanted = torch.contiguous_format if memory_format is EMPTY else tracer.fix(memory_format)
     if not isinstance(wanted, torch.memory_format):
         raise Unmodelled

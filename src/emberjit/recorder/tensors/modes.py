@@ -40,7 +40,27 @@ def is_grad_enabled(tracer: Tracer) -> Value:
 def set_grad_enabled(tracer: Tracer, enabled: Value) -> Value:
     state = _unwatched(tracer)
     state.modes = state.modes._replace(grad=_setting(tracer, enabled, bool))
+    _count_scopes(tracer, state)
     return NONE
+
+
+def _count_scopes(tracer: Tracer, state: TensorState) -> None:
+    """Under a caller's `no_grad` the program's own changes no mode, so its blocks are counted."""
+    method = ""
+    for frame in reversed(tracer.frames):
+        if frame.globals is vars(torch.autograd.grad_mode):
+            method = frame.program.qualname
+        elif not frame.hidden:
+            break
+    if method.endswith("__exit__"):
+        state.reliance.grad_scopes -= 1
+    elif method == "set_grad_enabled.__enter__" and state.has_set_grad:
+        state.has_set_grad = False  # making the object has opened the block already
+    elif method.endswith("__enter__"):
+        state.reliance.grad_scopes += 1
+    else:
+        state.has_set_grad = not state.has_set_grad
+        state.reliance.grad_scopes += 1 if state.has_set_grad else -1
 
 
 def _row(tracer: Tracer, device: Value) -> int:

@@ -86,6 +86,8 @@ class Arguments:
             source = tracer.shadow(value).source
             assert source is not None
             self.generators.append(source.operand)
+            if tracer.lessons.witness is not None:
+                tracer.lessons.witness.before_write(value.real)
             return source.operand, value.real
         if cls is _LEGACY_TYPE or (cls is type and value.real in _PYTHON_DTYPES):
             return tracer.fix(value), value.real
@@ -163,6 +165,7 @@ def _operate(
     is_recorded = _is_tracked(state, given) and any(n.requires_grad for n in (*writes, *roots))
     if roots and (is_recorded or not state.can_write(roots)):
         raise Unmodelled
+    state.announce_writes(tracer, roots)
     try:
         result = function(*given.reals, **given.keyword_reals)
     except Exception as error:
@@ -177,6 +180,7 @@ def _operate(
         tracer.location(),
         writes=writes,
         random=behaviour.random,
+        grad_scopes=state.reliance.grad_scopes,
     )
     if not _append(tracer, state, call, given, result, roots):
         tracer.native_call = NativeCall(Value(function), args, keywords, (result, None))

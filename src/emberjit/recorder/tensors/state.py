@@ -13,7 +13,7 @@ from emberjit.bytecode import primitives
 from emberjit.ir import torch_private
 from emberjit.ir.modes import current_modes, switches
 from emberjit.ir.nodes import Constant, Node, Operand, Step
-from emberjit.ir.segments import Segment, is_check
+from emberjit.ir.segments import Reliance, Segment, is_check
 from emberjit.ir.sizes import Expression, Size, hint, symbolic
 from emberjit.ir.tensors import Call, Tensor
 from emberjit.recorder import classes
@@ -113,6 +113,9 @@ class TensorState:
         self.scalars = Scalars()
         # Whether the program has found a gradient missing, or has cleared one.
         self.lacks_gradient = False
+        self.reliance = Reliance()
+        # Whether the program has set grad mode outside a `with`, and not yet set it back.
+        self.has_set_grad = False
 
     def admit(self, tracer: Tracer, cls: type) -> None:
         """Let a class's instances into the graph, if torch's kernels treat them as plain ones."""
@@ -140,8 +143,9 @@ class TensorState:
         origin = Constant(real) if source.node is None else source.node
         assert isinstance(origin, Node)
         key = origin_key(origin)
+        weight = isinstance(real, torch.nn.Parameter)
         sizes = tuple(
-            self.input_size(tracer, origin, (key, real.dim(), axis), axis, size)
+            self.input_size(tracer, origin, (key, real.dim(), axis), axis, size, weight=weight)
             for axis, size in enumerate(real.shape)
         )
         node = Tensor(
@@ -165,10 +169,18 @@ class TensorState:
         self.inputs.append(Input(node, real))
 
     def input_size(
-        self, tracer: Tracer, origin: Node, key: Hashable, axis: int, size: int, array: bool = False
+        self,
+        tracer: Tracer,
+        origin: Node,
+        key: Hashable,
+        axis: int,
+        size: int,
+        *,
+        array: bool = False,
+        weight: bool = False,
     ) -> Size:
         """Sizes that have been equal in every recording share a symbol."""
-        token = tracer.history.observe(key, size)
+        token = tracer.history.observe_size(key, size, of_weight=weight)
         if token is None or size < 2:
             return size
         read = (_SHAPE, origin) if self.shielded and not array else (getattr, origin, "shape")
@@ -208,6 +220,13 @@ class TensorState:
     def can_write(self, roots: list[Tensor]) -> bool:
         return not any(self._ranges.overlapping(root) for root in roots if root not in self.written)
 
+    def announce_writes(self, tracer: Tracer, roots: list[Tensor]) -> None:
+        witness = tracer.lessons.witness
+        if witness is not None and roots:
+            for node, real in self.inputs:
+                if node in roots:
+                    witness.before_write(real)
+
     def can_undo(self, roots: list[Tensor]) -> bool:
         return all(
             math.prod(map(hint, root.sizes)) <= LIMITS.undone_elements and 0 not in root.strides
@@ -235,7 +254,7 @@ class TensorState:
             apart = self.hidden(transactions.are_disjoint, len(self.written), ordered, spans)
             tracer.trace.guard(*apart)
         note_peers(segment, tracer.trace, self.inputs)
-        segment.modes = self.entry
+        segment.modes, segment.reliance = self.entry, self.reliance
         segment.shield = torch_private.DisableOverrides if self.shielded else None
         segment.writes = bool(self.written or self.generators or tracer.trace.is_sealed)
         graph = tracer.trace.graph = checks_first(tracer.trace.graph)
@@ -253,6 +272,9 @@ class TensorState:
         for save, restore, owner in undone:
             segment.backups.append(saved := Step(save, (owner,), required=True))
             segment.rollback.append(Step(restore, (owner, saved), required=True))
+        if (witness := tracer.lessons.witness) is not None:
+            for target in (*(root.origin for root in self.written), *self.generators):
+                segment.backups.append(Step(witness.before_write, (target,), required=True))
 
 
 def state_of(tracer: Tracer) -> TensorState:
@@ -276,6 +298,12 @@ def node_of(tracer: Tracer, value: Value) -> Tensor:
     if type(shadow.content) is not Tensor:
         raise Unmodelled
     return shadow.content
+
+
+def asked(tracer: Tracer, node: Tensor, fact: str) -> Tensor:
+    """Note that the program's own code reads this of a tensor."""
+    state_of(tracer).reliance.asked.add((node, fact))
+    return node
 
 
 def result_value(real: torch.Tensor, node: Tensor) -> Value:

@@ -141,7 +141,7 @@ def change_each(function: Any, rows: Any, result: Any) -> Any:
 
 def apply_function(cls: Any, context: Any, sets_up: bool, is_tracked: bool, *args: Any) -> Any:
     """A custom autograd function: `forward` first, and then the node that stands for it."""
-    was_enabled = switch_grad(False)
+    was_enabled = switch_grad(False, 1)
     try:
         if sets_up:
             outputs = cls.forward(*args)
@@ -149,7 +149,7 @@ def apply_function(cls: Any, context: Any, sets_up: bool, is_tracked: bool, *arg
         else:
             outputs = cls.forward(context, *args)
     finally:
-        switch_grad(was_enabled)
+        switch_grad(was_enabled, -1)
     if not is_tracked and is_final(context, args, outputs):
         return outputs
     return natively(attach, cls, context, args, outputs)
