@@ -1,4 +1,4 @@
-"""`python -m emberjit.demo` runs two programs eagerly and jitted, checks them and times them."""
+"""`emberjit demo` runs two programs eagerly and jitted, checks them and times them."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import emberjit
+from emberjit.report.progress import progress
 
 Program = Callable[[Tensor], Tensor]
 
@@ -110,7 +111,8 @@ def main() -> None:
     print(f"{'':24}{'eager':>11}{'jitted':>11}{'speed-up':>10}{'warm-up':>10}{'difference':>12}")
     with torch.no_grad():
         for name, (program, inputs) in programs.items():
-            result = compare(program, inputs)
+            with progress(f"timing {name}"):
+                result = compare(program, inputs)
             print(
                 f"{name:24}{result.eager * 1e3:8.3f} ms{result.jitted * 1e3:8.3f} ms"
                 f"{result.eager / result.jitted:9.2f}x{result.warm_up:8.2f} s"

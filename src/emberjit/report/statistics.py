@@ -14,11 +14,13 @@ class Stats:
 
     `replayed` calls ran wholly as compiled segments, with cuts but nothing interpreted. `cuts`
     counts the segments that end in one, `fallbacks` the places given up to plain Python, and
-    `kernels` the distinct ones. `compile_seconds` includes recording.
+    `kernels` the distinct ones. `compile_seconds` includes recording. `misses` are the calls
+    that fitted no recording after `seal`.
     """
 
     calls: int
     replayed: int
+    misses: int
     recordings: int
     segments: int
     cuts: int
@@ -44,6 +46,7 @@ def stats(jitted: object) -> Stats:
     return Stats(
         calls=dispatcher.calls,
         replayed=dispatcher.replayed,
+        misses=dispatcher.misses,
         recordings=dispatcher.recordings,
         segments=len(replays),
         cuts=sum(replay.following is not None for replay in replays),
