@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import tempfile
 
 import pytest
@@ -17,6 +18,15 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="emberjit-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["EMBERJIT_CACHE"] = folder.name
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_under_coverage():
+    """Jitted functions step aside for a coverage tool, unless it is emberjit that it measures."""
+    with pytest.MonkeyPatch.context() as patch:
+        if watchers := sys.modules.get("emberjit.runtime.watchers"):
+            patch.setattr(watchers, "are_lines_watched", lambda: False)
+        yield
 
 
 def pytest_collection_modifyitems(items):

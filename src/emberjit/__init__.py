@@ -10,7 +10,7 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from emberjit.layers import Layer, StatelessScope
     from emberjit.maps import DynamicEmbedding, TensorMap
     from emberjit.report import explain, stats
-    from emberjit.runtime.api import disable, jit, reset
+    from emberjit.runtime.api import disable, jit, reset, seal
 else:
 
     def __getattr__(name: str) -> object:
@@ -30,5 +30,6 @@ __all__ = [
     "explain",
     "jit",
     "reset",
+    "seal",
     "stats",
 ]

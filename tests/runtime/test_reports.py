@@ -23,7 +23,7 @@ def test_stats_is_a_snapshot_of_the_counts():
     apply(X), apply(X)
     counts = dataclasses.asdict(stats(apply))
     assert counts.pop("compile_seconds") > first.compile_seconds > 0
-    expected = {"calls": 3, "replayed": 2, "recordings": 2, "segments": 2}
+    expected = {"calls": 3, "replayed": 2, "misses": 0, "recordings": 2, "segments": 2}
     assert counts == expected | {"cuts": 1, "fallbacks": 0, "kernels": 2}
     assert (first.calls, first.kernels) == (1, 0)
 

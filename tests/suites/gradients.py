@@ -101,7 +101,7 @@ def _outcome(way, function, args):
     try:
         return way(function, duplicate(args))
     except (RuntimeError, NotImplementedError, ValueError) as error:
-        if isinstance(error, emberjit.runtime.dispatch.FallbackError):
+        if isinstance(error, emberjit.runtime.errors.Refusal):
             raise
         return [], str(error)[:60]
 

@@ -14,7 +14,7 @@ from conformance.harness import difference, snapshot
 from torch.utils import _pytree as pytree
 
 import emberjit
-from emberjit.runtime.dispatch import FallbackError
+from emberjit.runtime.errors import Refusal
 
 # A call records, or replays; one after a cut, or after a size has changed, may record again.
 MOST_CALLS = 5
@@ -77,7 +77,7 @@ def observe(function: Callable[..., Any], args: Sequence[Any], seed: int) -> dic
     given = tensors_in(args)
     try:
         result = function(*args)
-    except FallbackError:
+    except Refusal:
         raise
     except Exception as error:
         result = f"{type(error).__name__}: {error}"
@@ -158,7 +158,7 @@ class Tally(Counter[str]):
     def judge(self, label: str, comparison: Callable[[], bool]) -> None:
         try:
             self["replayed" if comparison() else "right but not replayed"] += 1
-        except (Mismatch, FallbackError) as error:
+        except (Mismatch, Refusal) as error:
             self["wrong"] += 1
             self.wrong.append(f"{label}: {str(error)[:400]}")
             print(self.wrong[-1], flush=True)

@@ -19,7 +19,16 @@ from emberjit.recorder.mappings import entries_of, new_dict
 from emberjit.recorder.plain_data import as_builtin, compute
 from emberjit.recorder.reasons import LIMITS, Fallback, GiveUp, Unmodelled
 from emberjit.recorder.sequences import all_items, items_of, new_tuple
-from emberjit.recorder.table import FAMILIES, INTERNALS, MODELS, PURE, UNWRAPPED, General, is_opaque
+from emberjit.recorder.table import (
+    DEBUGGERS,
+    FAMILIES,
+    INTERNALS,
+    MODELS,
+    PURE,
+    UNWRAPPED,
+    General,
+    is_opaque,
+)
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import EMPTY, SCALARS, Value, new_object
 
@@ -256,12 +265,13 @@ def inline(
     binding = bind(program, args, keywords)
     if binding is None:
         raise Unmodelled
-    if not (INTERNALS.isdisjoint(program.names) or is_hidden(namespace)):
+    is_debugged = not DEBUGGERS.isdisjoint(program.names)
+    if (is_debugged or not INTERNALS.isdisjoint(program.names)) and not is_hidden(namespace):
         if tracer.location() is not None:
             raise Unmodelled
         # This is the jitted function itself, so nothing of the call would be compiled.
         tracer.start = Location(program.file, code.co_firstlineno, program.name)
-        raise GiveUp(Fallback.INTERNALS)
+        raise GiveUp(Fallback.DEBUGGER if is_debugged else Fallback.INTERNALS)
     if len(tracer.frames) > LIMITS.inlined_frames + _HIDDEN_DEPTH:
         raise GiveUp(Fallback.DEPTH)
     is_deep = len(tracer.frames) > LIMITS.inlined_frames and not is_hidden(namespace)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 @dataclass
 class Limits:
     segments_per_site: int = 32
+    # At this many, the function warns that it keeps recording.
+    segments_without_warning: int = 16
     sites_per_function: int = 4000
     # Past either of these a segment is cut at the next back edge of a loop.
     calls_per_segment: int = 3000
@@ -66,6 +68,7 @@ class Fallback(enum.Enum):
     NO_TENSORS = "a long stretch of Python with no tensor operation"
     DEPTH = "calls nested too deeply to inline"
     INTERNALS = "the function looks at frames or reference counts"
+    DEBUGGER = "the function has a breakpoint"
     RUNNING_GENERATOR = "a running generator became visible to native code"
     FAULT = "a fault in emberjit"
 

@@ -60,6 +60,8 @@ INTERNALS = frozenset(
         *("getrefcount", "get_referrers"),
     }
 )
+# So is code that may start a debugger, which steps through real frames only.
+DEBUGGERS = frozenset({"breakpoint", "set_trace"})
 # Wrappers that do nothing for us, by module and name, each with the free variable that it calls.
 UNWRAPPED: dict[tuple[object, str], str] = {}
 

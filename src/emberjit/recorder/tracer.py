@@ -30,11 +30,12 @@ class NativeCall(NamedTuple):
     outcome: tuple[Any, BaseException | None] | None = None
 
 
-def location_in(frames: list[Frame[Value]]) -> Location | None:
+def location_in(frames: list[Frame[Value]], outside: str | None = None) -> Location | None:
+    """The innermost line of the user's, `outside` that folder if there is such a line."""
     for frame in reversed(frames):
-        if not frame.hidden:
+        if not (frame.hidden or (outside and frame.program.file.startswith(outside))):
             return Location(frame.program.file, frame.current.line, frame.program.name)
-    return None
+    return location_in(frames) if outside else None
 
 
 def _is_late(operand: Operand) -> bool:
@@ -77,8 +78,8 @@ class Tracer(Machine[Value]):
     def constant(self, value: object) -> Value:
         return Value(value)
 
-    def location(self) -> Location | None:
-        return location_in(self.frames)
+    def location(self, outside: str | None = None) -> Location | None:
+        return location_in(self.frames, outside)
 
     def load(
         self, real: Any, function: Callable[..., Any], *args: Operand, required: bool = False

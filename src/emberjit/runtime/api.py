@@ -1,4 +1,4 @@
-"""`jit`, `disable` and `reset`."""
+"""`jit`, `seal`, `disable` and `reset`."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ import emberjit.recorder.tensors  # noqa: F401  (importing fills the recorder's 
 from emberjit import bytecode
 from emberjit.ir.nodes import Node, Step
 from emberjit.ir.tensors import Call
-from emberjit.ir.torch_private import is_tracing
 from emberjit.recorder.table import opaque
 from emberjit.runtime.dispatch import DISABLED, Dispatcher
 from emberjit.runtime.entries import JittedObject, compiled_of, coroutine_entry, function_entry
 from emberjit.runtime.modules import jit_module
 from emberjit.runtime.recordings import reset_all
+from emberjit.runtime.watchers import is_watched
 
 F = TypeVar("F", bound=Callable[..., Any])
 _NOTHING: Any = object()
@@ -31,15 +31,16 @@ _DISPATCHER = "_emberjit_dispatcher"
 
 
 @overload
-def jit(target: F, *, strict: bool = False) -> F: ...
+def jit(target: F, *, strict: bool = False, verify: bool = False) -> F: ...
 @overload
-def jit(*, strict: bool = False) -> Callable[[F], F]: ...
+def jit(*, strict: bool = False, verify: bool = False) -> Callable[[F], F]: ...
 @opaque
-def jit(target: Any = _NOTHING, *, strict: bool = False) -> Any:
+def jit(target: Any = _NOTHING, *, strict: bool = False, verify: bool = False) -> Any:
     """Return a callable that behaves like `target`, and is faster from its second or third call.
 
     A module gives a module of the same class that shares all state with it. What cannot be
     compiled runs as plain Python, or with `strict=True` raises a `RuntimeError` that says why.
+    With `verify=True`, all compiled code is checked against eager each time that it runs.
 
     >>> import emberjit, torch
     >>> @emberjit.jit
@@ -48,27 +49,29 @@ def jit(target: Any = _NOTHING, *, strict: bool = False) -> Any:
     >>> swish(torch.zeros(2))
     tensor([0., 0.])
     """
-    if type(strict) is not bool:
-        raise TypeError(f"jit's strict must be True or False, not {strict!r}")
+    for option, value in (("strict", strict), ("verify", verify)):
+        if type(value) is not bool:
+            raise TypeError(f"jit's {option} must be True or False, not {value!r}")
     if target is _NOTHING:
-        return functools.partial(jit, strict=strict)
+        return functools.partial(jit, strict=strict, verify=verify)
     if isinstance(target, type) and issubclass(target, torch.nn.Module):
         raise TypeError(f"jit takes a module, not its class: use jit({target.__name__}(...))")
     if isinstance(target, staticmethod | classmethod):
-        return type(target)(jit(target.__func__, strict=strict))
+        return type(target)(jit(target.__func__, strict=strict, verify=verify))
     if not callable(target):
         raise TypeError(f"jit needs something that can be called, not {reprlib.repr(target)}")
     name = getattr(target, "__qualname__", None) or type(target).__qualname__
-    dispatcher = Dispatcher(name, _plan, strict=strict)
+    dispatcher = new_dispatcher(name, strict=strict, verify=verify)
+    is_bypassed = bypass()
     if isinstance(target, torch.nn.Module) and not isinstance(target, torch.jit.ScriptModule):
-        if not _is_usable():
+        if is_bypassed is _always:
             return target
-        return jit_module(target, dispatcher, _is_traced, _jit_again)
-    entry = function_entry(target, dispatcher, _is_traced if _is_usable() else _always)
+        return jit_module(target, dispatcher, is_bypassed, _jit_again)
+    entry = function_entry(target, dispatcher, is_bypassed)
     if inspect.iscoroutinefunction(target):
         entry = coroutine_entry(entry)
     elif inspect.ismethod(target) or not hasattr(type(target), "__get__"):
-        entry = JittedObject(entry, _jit_again, strict)
+        entry = JittedObject(entry, _jit_again, dispatcher.options)
     jitted = functools.update_wrapper(entry, target, updated=())
     if not hasattr(target, "__name__"):
         jitted.__name__, jitted.__qualname__ = type(target).__name__, name
@@ -78,13 +81,39 @@ def jit(target: Any = _NOTHING, *, strict: bool = False) -> Any:
     return jitted
 
 
-def _jit_again(target: Any, strict: bool) -> Any:
+def _jit_again(target: Any, strict: bool, verify: bool = False) -> Any:
     """Users' pickles name this function, so it keeps its module, name and parameters."""
-    return jit(target, strict=strict)
+    return jit(target, strict=strict, verify=verify)
+
+
+def compile_graph(
+    graph: torch.fx.GraphModule, example_inputs: Sequence[object], **settings: Any
+) -> Callable[..., Any]:
+    """torch.compile's back end "emberjit". It takes `jit`'s `options`, and ignores a `mode`."""
+    jitted: Callable[..., Any] = jit(graph.forward, **settings.get("options") or {})
+    return jitted
+
+
+def new_dispatcher(
+    name: str, *, strict: bool = False, verify: bool = False, cls: type[Dispatcher] = Dispatcher
+) -> Dispatcher:
+    dispatcher = cls(name, _plan, strict=strict)
+    dispatcher.options = strict, verify
+    dispatcher.verifies = verify or _is_set("EMBERJIT_VERIFY")
+    return dispatcher
+
+
+def bypass() -> Callable[[], bool]:
+    """What says whether a call must be plain Python."""
+    return is_watched if _is_usable() else _always
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no")
 
 
 def _is_usable() -> bool:
-    if os.environ.get("EMBERJIT_DISABLE", "").strip().lower() not in ("", "0", "false", "no"):
+    if _is_set("EMBERJIT_DISABLE"):
         return False
     if not bytecode.is_supported():
         _warn_unsupported()
@@ -95,17 +124,12 @@ def _is_usable() -> bool:
 def _warn_unsupported() -> None:
     python = f"{platform.python_implementation()} {platform.python_version()}"
     warnings.warn(
-        f"emberjit does not know this build of {python}: nothing is compiled", stacklevel=4
+        f"emberjit does not know this build of {python}: nothing is compiled", stacklevel=5
     )
 
 
 def _always() -> bool:
     return True
-
-
-def _is_traced() -> bool:
-    """Whether torch.compile, torch.export or torch.jit.trace is watching."""
-    return torch.compiler.is_compiling() or is_tracing()
 
 
 def _plan(
@@ -126,6 +150,8 @@ def _backend() -> Any:
 
 @opaque
 def dispatcher_of(jitted: object) -> Dispatcher:
+    if isinstance(jitted, Dispatcher):
+        return jitted
     owner = getattr(jitted, "__self__", None)
     for module in (jitted, owner):
         if (found := compiled_of(module)) and not hasattr(jitted, _DISPATCHER):
@@ -137,6 +163,25 @@ def dispatcher_of(jitted: object) -> Dispatcher:
         return Dispatcher(type(jitted).__qualname__, None, strict=False)
     name = getattr(jitted, "__qualname__", None) or f"this {type(jitted).__name__}"
     raise TypeError(f"{name} is not jitted: pass what emberjit.jit returned")
+
+
+@opaque
+def seal(jitted: F) -> F:
+    """Compile what has been recorded, and from then on record and compile nothing more.
+
+    No later call stalls. One that fits no recording runs as plain Python, and is counted in
+    `stats(jitted).misses`. `reset` undoes this. The result is `jitted` itself.
+
+    >>> import emberjit, torch
+    >>> double = emberjit.jit(lambda x: x * 2)
+    >>> _ = double(torch.ones(4))
+    >>> emberjit.seal(double)(torch.ones(2))
+    tensor([2., 2.])
+    >>> emberjit.stats(double).misses
+    1
+    """
+    dispatcher_of(jitted).seal()
+    return jitted
 
 
 class _Disabled(Protocol):

@@ -11,7 +11,8 @@ from emberjit.interpreter import stubs
 from emberjit.interpreter.plain import PlainMachine
 from emberjit.ir.segments import ExitKind
 from emberjit.recorder.recording import Abandoned, plain_frames
-from emberjit.runtime.recordings import FallbackError, Recordings
+from emberjit.runtime.errors import Refusal
+from emberjit.runtime.recordings import Recordings
 from emberjit.runtime.rendering import FAILED
 from emberjit.runtime.sites import Replay, Site
 
@@ -50,6 +51,9 @@ class Dispatcher(Recordings):
                 break
             if value is FAILED:
                 replayed = False
+                if self.is_sealed:
+                    value = None if site is entry else plain_frames(site.snapshot, state)
+                    return self._miss(state, value)
                 if site.closed and site is entry:
                     return state[0](*state[1], **state[2])
                 value = (
@@ -80,6 +84,17 @@ class Dispatcher(Recordings):
         del state, outcome
         return self._finish_plainly(value)
 
+    def _miss(self, state: Any, abandoned: Abandoned | None) -> Any:
+        """A jitted function that was inlined has no recordings of its own, and must make none."""
+        self.misses += 1
+        token = DISABLED.set(True)
+        try:
+            if abandoned is None:
+                return state[0](*state[1], **state[2])
+            return self._finish_plainly(abandoned)
+        finally:
+            DISABLED.reset(token)
+
     def _call_natively(
         self, replay: Replay, state: tuple[Any, ...], call: list[Any], outcome: Any
     ) -> tuple[Site, tuple[Any, ...]]:
@@ -105,11 +120,10 @@ class Dispatcher(Recordings):
         try:
             if abandoned.reason is not None:
                 self.fall_back(abandoned.reason, abandoned.location, abandoned.detail)
-        except FallbackError as refusal:
+        except Refusal as refusal:
             error = refusal
-        if not isinstance(error, FallbackError):
+        if not isinstance(error, Refusal):
             return machine.run(error)
-        # The program's `finally` blocks run, but it cannot swallow the refusal.
         with contextlib.suppress(Exception):
             machine.run(error)
         raise error

@@ -34,14 +34,16 @@ class JittedObject:
 
     __wrapped__: Any
 
-    def __init__(self, entry: Callable[..., Any], again: Callable[..., Any], strict: bool) -> None:
-        self._entry, self._again, self._strict = entry, again, strict
+    def __init__(
+        self, entry: Callable[..., Any], again: Callable[..., Any], options: tuple[bool, ...]
+    ) -> None:
+        self._entry, self._again, self._options = entry, again, options
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         return self._entry(*args, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._again, (self.__wrapped__, self._strict)
+        return self._again, (self.__wrapped__, *self._options)
 
     def __repr__(self) -> str:
         return f"<jitted {self.__wrapped__!r}>"

@@ -37,7 +37,7 @@ _subclasses: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionar
 def jit_module(
     module: M, dispatcher: Dispatcher, is_bypassed: Callable[[], bool], again: Callable[..., Any]
 ) -> M:
-    """`again(module, strict)` jits a copy."""
+    """`again(module, *options)` jits a copy."""
     cls = type(original := _original_of(module))
     further = further_entries(cls)
     compiled = Compiled(original, dispatcher, rehearses=bool(further and further.rehearses))
@@ -73,19 +73,19 @@ def _subclass_of(cls: Any, is_bypassed: Callable[[], bool], again: Callable[...,
     def reduce(self: Any, protocol: int) -> Any:
         if not (found := compiled_of(self)):
             return cls.__reduce_ex__(self, protocol)
-        return again, (found.original, found.dispatcher.strict)
+        return again, (found.original, *found.dispatcher.options)
 
     def shallow_copy(self: Any) -> Any:
         if not (found := compiled_of(self)):
             twin = object.__new__(type(self))
             vars(twin).update(vars(self))
             return twin
-        return again(copy.copy(found.original), found.dispatcher.strict)
+        return again(copy.copy(found.original), *found.dispatcher.options)
 
     def deep_copy(self: Any, memo: dict[int, Any]) -> Any:
         if not (found := compiled_of(self)):
             return cls.__deepcopy__(self, memo)
-        return again(copy.deepcopy(found.original, memo), found.dispatcher.strict)
+        return again(copy.deepcopy(found.original, memo), *found.dispatcher.options)
 
     def missing(self: Any, name: str) -> Any:
         # `parametrize` gives the original a new class, with properties that this one lacks.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import logging
 import os
 import threading
 import time
@@ -22,10 +23,13 @@ from emberjit.ir.segments import ExitKind, FrameShape, Place, Snapshot
 from emberjit.recorder.history import Lessons
 from emberjit.recorder.reasons import LIMITS, Fallback
 from emberjit.recorder.recording import Abandoned, Recorded, plain_frames, record
+from emberjit.runtime.errors import FallbackError
 from emberjit.runtime.misses import cause_of_miss
-from emberjit.runtime.sites import Planner, Replay, Site
+from emberjit.runtime.sites import Replay, Site
+from emberjit.runtime.workshops import Planner, Workshop
 
 _MISSES_WITHOUT_CODE = 8
+_log = logging.getLogger("emberjit")
 
 _everything: weakref.WeakSet[Recordings] = weakref.WeakSet()
 # Held while recording and compiling, when none of the program's own code runs.
@@ -39,10 +43,6 @@ def _renew_lock() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)
-
-
-class FallbackError(RuntimeError):
-    """Under `strict=True`, something would have run as plain Python."""
 
 
 def reset_all() -> None:
@@ -64,7 +64,9 @@ class Recordings:
         self.name = name
         self.planner = planner
         self.strict = strict
-        self.is_trial = False
+        # What `jit` was given, for a copy.
+        self.options: tuple[bool, ...] = (strict,)
+        self.verifies = self.is_trial = False
         # Makes a sketch of a callable, `args` and `keywords`.
         self.sketcher: Callable[..., Any] | None = None
         self.reset()
@@ -78,8 +80,17 @@ class Recordings:
         # The arguments of each call that recorded at the entry, by its number.
         self.sketches: dict[int, Any] = {}
         self.fallbacks: dict[tuple[Fallback, Location | None], str] = {}
-        self.calls = self.replayed = self.recordings = 0
+        self.calls = self.replayed = self.recordings = self.misses = 0
+        self.is_sealed = self._has_warned = False
         self.compile_seconds = 0.0
+
+    def seal(self) -> None:
+        with _lock:
+            self.is_sealed = True
+            for site in tuple(self.sites.values()):
+                for replay in site.replays:
+                    self._render_guards(replay, site)
+                    self.body_of(replay)
 
     def first_site(self) -> Site:
         self.entry = self.site(_entry_snapshot())
@@ -103,22 +114,27 @@ class Recordings:
 
     def check_first(self, replay: Replay, site: Site, state: Sequence[Any]) -> Any:
         """`replay.check(state)` for guards that have no code yet. Many segments never fit again."""
+        if replay.misses < _MISSES_WITHOUT_CODE:
+            with self._compiling():
+                failed = Evaluator({}, state).first_failure(replay.segment.guards)
+            if failed is not None:
+                replay.misses += 1
+                return failed
+        self._render_guards(replay, site)
+        return replay.check(state)
+
+    def _render_guards(self, replay: Replay, site: Site) -> None:
         with self._compiling():
             try:
-                if replay.misses < _MISSES_WITHOUT_CODE:
-                    failed = Evaluator({}, state).first_failure(replay.segment.guards)
-                    if failed is not None:
-                        replay.misses += 1
-                        return failed
                 if replay.check is None:
                     replay.render_guards()
             except Exception as fault:
                 self.fall_back(Fallback.FAULT, replay.location, fault)
                 replay.check, site.closed = lambda state: 0, True
-        return replay.check(state)
 
     def body_of(self, replay: Replay) -> Any:
         guarded = functools.partial(self._guarded, replay.location)
+        workshop = Workshop(self.planner, guarded, self.verifies, lambda: self.is_sealed)
         with self._compiling():
             try:
                 if replay.run is None:
@@ -126,10 +142,14 @@ class Recordings:
                         from emberjit.runtime import exactness  # it imports the compiler
 
                         exactness.withhold_inexact(replay.segment.exact, self._new_trial)
-                    replay.render_body(self.planner, guarded)
+                    replay.render_body(workshop)
+                    _log.debug(
+                        "%s: compiled the segment from %s, with %d kernels",
+                        *(self.name, replay.location, len(replay.kernels)),
+                    )
             except Exception as fault:
                 self.fall_back(Fallback.FAULT, replay.location, fault)
-                replay.render_body(None, guarded)
+                replay.render_body(Workshop(None, guarded, False, lambda: self.is_sealed))
         return replay.run
 
     @contextlib.contextmanager
@@ -169,7 +189,21 @@ class Recordings:
             if sketch is not None:
                 self.sketches[replay.call] = sketch
             site.add(replay, last=failed_check)
+            self._announce(site, replay)
             return replay, recorded.value, recorded.outcome
+
+    def _announce(self, site: Site, replay: Replay) -> None:
+        where, cause = replay.location, replay.cause
+        if cause is None:
+            _log.debug("%s: recorded a segment from %s", self.name, where)
+        else:
+            _log.info("%s: recorded again from %s, because %s", self.name, where, cause)
+        if len(site.replays) >= LIMITS.segments_without_warning and not self._has_warned:
+            self._has_warned = True
+            _warn(
+                f"{self.name} keeps recording: {len(site.replays)} times from {where}, the last "
+                f"because {cause}. emberjit.explain gives the other causes."
+            )
 
     def _avoid(self, site: Site, abandoned: Abandoned) -> None:
         """Spare later calls a recording that would be given up again."""
@@ -203,12 +237,17 @@ class Recordings:
         if detail is not None:
             text += f": {detail!r}" if fault else f"; {detail}"
         is_first_fault = fault and all(known is not Fallback.FAULT for known, _ in self.fallbacks)
-        self.fallbacks.setdefault((reason, location), text)
         place = f" at {location}" if location else ""
-        if self.strict:
+        if (reason, location) not in self.fallbacks:
+            self.fallbacks[reason, location] = text
+            _log.info("%s: plain Python%s: %s", self.name, place, text, exc_info=fault)
+        if self.strict and reason is not Fallback.DEBUGGER:
             raise FallbackError(f"{self.name} cannot be compiled{place}: {text}") from fault
         if is_first_fault:
-            message = f"{self.name} runs uncompiled{place}, with eager's results, after {text}"
-            # A filter that makes warnings errors must not interrupt the program in mid-call.
-            with contextlib.suppress(RuntimeWarning):
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
+            _warn(f"{self.name} runs uncompiled{place}, with eager's results, after {text}")
+
+
+def _warn(message: str) -> None:
+    """A filter that makes warnings errors must not interrupt the program in mid-call."""
+    with contextlib.suppress(RuntimeWarning):
+        warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from emberjit.ir.nodes import Location, Node, Step, nodes_in
@@ -11,10 +11,7 @@ from emberjit.ir.segments import Segment, Snapshot
 from emberjit.ir.tensors import Call, Tensor
 from emberjit.recorder.history import History
 from emberjit.runtime import rendering
-
-# From a graph and the nodes needed after it to the steps that run, and the kernels among them.
-Planner = Callable[[list[Step | Call], set[Node]], tuple[Sequence[Step | Call], Sequence[Any]]]
-Guarded = Callable[[], contextlib.AbstractContextManager[None]]
+from emberjit.runtime.workshops import Workshop
 
 
 class Site:
@@ -99,24 +96,18 @@ class Replay:
 
             self.check = assemble_guards(segment.guards, self.inputs)
 
-    def render_body(self, planner: Planner | None, guarded: Guarded) -> None:
-        """A backward is compiled when it first runs, under `guarded`."""
+    def render_body(self, workshop: Workshop) -> None:
+        """A backward is compiled when it first runs, in the same workshop."""
         segment = self.segment
-        kernels: list[Any] = []
         steps: Sequence[Step | Call] = segment.graph
         calls = [step for step in steps if isinstance(step, Call)]
-        if planner is not None and calls:
-
-            def plan(graph: list[Step | Call], outputs: set[Node]) -> Sequence[Step | Call]:
-                planned, found = planner(graph, outputs)
-                kernels.extend(found)
-                return planned
-
+        if workshop.planner is not None and calls:
             with (segment.shield or contextlib.nullcontext)():
+                segment = workshop.checked(segment, self.inputs)
                 if any(call.tracked for call in calls):
                     from emberjit.runtime import autograd  # it imports the compiler
 
-                    segment = autograd.with_nodes(segment, autograd.Workshop(plan, guarded))
-                steps = plan(segment.graph, rendering.outputs_of(segment))
-        self.kernels = kernels
+                    segment = autograd.with_nodes(segment, workshop)
+                steps = workshop.plan(segment.graph, rendering.outputs_of(segment))
+        self.kernels = workshop.kernels
         self.run = rendering.render_body(segment, steps, self.inputs)

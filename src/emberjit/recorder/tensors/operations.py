@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,8 @@ from emberjit.recorder.tracer import NativeCall, Tracer
 from emberjit.recorder.values import ATOMS, EMPTY, NONE, Value
 
 _PYTHON_DTYPES = (bool, int, float, complex)
+# A call that `nn.Linear` makes is reported at the line that calls the layer.
+_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _LEGACY_TYPE = type(torch.FloatTensor)
 # Foreign numbers that torch takes for Python's, and the way to each; NumPy adds its scalars.
 UNBOXED: dict[type, Callable[[Tracer, Value], Value]] = {}
@@ -177,7 +180,7 @@ def _operate(
         given.operands,
         given.keyword_operands,
         state.modes,
-        tracer.location(),
+        tracer.location(outside=_TORCH),
         writes=writes,
         random=behaviour.random,
         grad_scopes=state.reliance.grad_scopes,

@@ -20,7 +20,8 @@ from emberjit.ir.nodes import Node, Step
 from emberjit.ir.segments import Exit, ExitKind, Segment
 from emberjit.ir.tensors import Call
 from emberjit.runtime import rendering
-from emberjit.runtime.autograd.routes import Route, Workshop
+from emberjit.runtime.autograd.routes import Route
+from emberjit.runtime.workshops import Workshop
 
 
 def with_nodes(segment: Segment, workshop: Workshop) -> Segment:

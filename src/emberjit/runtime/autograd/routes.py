@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -19,23 +19,17 @@ from emberjit.ir import torch_private
 from emberjit.ir.nodes import Guard, Node, Operand, Slot, Step
 from emberjit.ir.segments import Exit, ExitKind, Segment
 from emberjit.ir.sizes import Size, hint, symbolic
-from emberjit.ir.tensors import Call, Tensor
+from emberjit.ir.tensors import Tensor
 from emberjit.ops.gradients import Tape, Traced
 from emberjit.ops.observed import has_layout
 from emberjit.recorder.reasons import LIMITS
 from emberjit.recorder.tensors.watchers import function_modes
 from emberjit.recorder.trace import prune, use
 from emberjit.runtime import rendering
-from emberjit.runtime.sites import Guarded, Replay
+from emberjit.runtime.sites import Replay
+from emberjit.runtime.workshops import Workshop
 
 Gradients = Sequence[torch.Tensor | None]
-
-
-class Workshop(NamedTuple):
-    """How the function that a node belongs to compiles. `guarded` deals with faults of ours."""
-
-    plan: Callable[[list[Step | Call], set[Node]], Sequence[Step | Call]]
-    guarded: Guarded
 
 
 class Route:
@@ -55,7 +49,8 @@ class Route:
 
     def run(self, state: Sequence[Any]) -> Gradients:
         grads = self._replay(state)
-        if grads is None and self.traces < LIMITS.backward_layouts and self._is_ordinary(state):
+        may_trace = grads is None and self.traces < LIMITS.backward_layouts
+        if may_trace and not self.workshop.is_sealed() and self._is_ordinary(state):
             self.traces += 1
             with self.workshop.guarded():
                 self._trace(state)
@@ -123,6 +118,7 @@ class Route:
         segment = inputs.segment(results)
         replay = Replay(segment, None, None)
         replay.render_guards()
+        segment = self.workshop.checked(segment, replay.inputs)
         steps = self.workshop.plan(segment.graph, rendering.outputs_of(segment))
         replay.run = rendering.render_body(segment, steps, replay.inputs)
         self.replays.append(replay)
