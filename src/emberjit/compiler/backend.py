@@ -10,6 +10,7 @@ import torch
 from emberjit.ir.loops import AnyKernel, Launch
 from emberjit.ir.nodes import Location, Step
 from emberjit.ir.products import ProductShape
+from emberjit.ir.sizes import Size
 from emberjit.ir.tensors import Call, Modes, Tensor
 
 
@@ -29,7 +30,7 @@ class Backend(Protocol):
     def allocate(self, tensor: Tensor, modes: Modes) -> Call:
         """A call that defines the tensor, with its elements unset."""
 
-    def lease(self, size: int) -> Step:
+    def lease(self, size: Size) -> Step:
         """A step that gives an arena of that many bytes, which no other call is using."""
 
     def release(self, arena: Step) -> Step:

@@ -11,6 +11,7 @@ assembly    each group as a kernel
 
 from __future__ import annotations
 
+from array import array
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -44,6 +45,12 @@ class PlannedKernel:
     loops: AnyKernel
     locations: list[Location] = field(default_factory=list)
     launches: int = 0
+    counter: array[int] = field(default_factory=lambda: array("Q", [0]))
+
+    @property
+    def ticks(self) -> int:
+        """The time spent in it so far, in the back end's units. Racing threads may lose some."""
+        return self.counter[0]
 
     def __str__(self) -> str:
         return str(self.loops)
@@ -51,8 +58,11 @@ class PlannedKernel:
 
 @dataclass
 class Plan:
+    """`batches` has the launches of each step that runs kernels."""
+
     steps: list[Step | Call]
     kernels: list[PlannedKernel]
+    batches: dict[Step, list[tuple[PlannedKernel, Launch]]]
 
 
 def plan(graph: list[Step | Call], outputs: set[Node], backend: Backend) -> Plan:
@@ -74,7 +84,7 @@ class _Planner:
         self.steps: list[Step | Call] = []
         self.kernels: dict[AnyKernel, PlannedKernel] = {}
         self.allocated: dict[Buffer, Tensor] = {}
-        self.arena = Arena()
+        self.batches: dict[Step, list[tuple[PlannedKernel, Launch]]] = {}
         self.lease: Step | None = None
         # For the native call being put together: the bytes allocated for it, and by their size
         # the temporaries outside the arena that it has finished with.
@@ -109,7 +119,7 @@ class _Planner:
         self.finished: dict[Group, list[Buffer]] = {group: [] for group in self.assembled}
         for buffer, group in last_users.items():
             self.finished[group].append(buffer)
-        self.places = self._lay_out_arena()
+        self.places, self.arena_size = self._lay_out_arena()
 
     def finish(self) -> Plan:
         self.backend.prepare([one.kernel for one in self.assembled.values()])
@@ -122,23 +132,24 @@ class _Planner:
         self._provide([node for node in self.outputs if isinstance(node, Tensor)])
         if self.lease is not None:
             self.steps.append(self.backend.release(self.lease))
-        return Plan(self.steps, list(self.kernels.values()))
+        return Plan(self.steps, list(self.kernels.values()), self.batches)
 
     def _is_private(self, buffer: Buffer) -> bool:
         return buffer not in self.real and self.users[buffer] == 1
 
-    def _lay_out_arena(self) -> dict[Buffer, int]:
-        """Temporaries whose size varies are not in it: some are known only halfway through."""
-        places: dict[Buffer, int] = {}
+    def _lay_out_arena(self) -> tuple[dict[Buffer, Size], Size]:
+        """Temporaries whose size is known only halfway through are not in it."""
+        arena = Arena()
         for group, assembled in self.assembled.items():
             for argument in assembled.arguments:
                 if isinstance(argument, Pointer) and argument.buffer not in self.real:
-                    size = _bytes(argument.buffer)
-                    if isinstance(size, int) and size <= LARGEST:
-                        places[argument.buffer] = self.arena.place(argument.buffer, size)
+                    size = argument.buffer.bytes
+                    is_known = isinstance(size, int) or (not size.late and bounds.nonnegative(size))
+                    if is_known and hint(size) <= LARGEST:
+                        arena.take(argument.buffer, size)
             for buffer in self.finished[group]:
-                self.arena.free(buffer)
-        return places
+                arena.free(buffer)
+        return arena.laid_out()
 
     def _provide(self, tensors: list[Tensor]) -> None:
         """Allocate the memories of these tensors, where that falls to the plan."""
@@ -153,7 +164,7 @@ class _Planner:
             return root
         if buffer in self.allocated:
             return self.allocated[buffer]
-        size = _bytes(buffer)
+        size = buffer.bytes
         if buffer not in self.real and self.spare.get(size):
             root = self.spare[size].pop()
         else:
@@ -173,10 +184,12 @@ class _Planner:
                 launches.append(self._launch(group))
                 for buffer in self.finished[group]:
                     if buffer in self.allocated:
-                        self.spare.setdefault(_bytes(buffer), []).append(self.allocated[buffer])
+                        self.spare.setdefault(buffer.bytes, []).append(self.allocated[buffer])
                 if self.fresh > _ALLOCATED_AT_ONCE:
                     break
-            self.steps.append(self.backend.launch(launches, groups[0].tasks[0].calls[0].location))
+            step = self.backend.launch(launches, groups[0].tasks[0].calls[0].location)
+            self.steps.append(step)
+            self.batches[step] = [(self.kernels[one.kernel], one) for one in launches]
             self.spare.clear()
             del groups[: len(launches)]
         if batch.written:
@@ -194,24 +207,15 @@ class _Planner:
             if call.location is not None and call.location not in planned.locations:
                 planned.locations.append(call.location)
         bound = [self._address(a, calls[0]) if isinstance(a, Pointer) else a for a in arguments]
-        return Launch(kernel, tuple(bound), work)
+        return Launch(kernel, tuple(bound), work, planned.counter)
 
     def _address(self, pointer: Pointer, call: Call) -> Address:
         if pointer.buffer not in self.places:
             return Address(self._tensor(pointer.buffer, call), pointer.offset)
         if self.lease is None:
-            self.lease = self.backend.lease(self.arena.size)
+            self.lease = self.backend.lease(self.arena_size)
             self.steps.append(self.lease)
         return Address(self.lease, self.places[pointer.buffer] + pointer.offset)
-
-
-def _bytes(buffer: Buffer) -> Size:
-    if buffer.root is None:
-        return buffer.length * buffer.dtype.itemsize
-    length: Size = 1
-    for size, stride in zip(buffer.root.sizes, buffer.root.strides):
-        length = length + (size - 1) * stride
-    return length * buffer.dtype.itemsize
 
 
 def _name(calls: list[Call], group: Group) -> str:

@@ -34,9 +34,8 @@ class _Waiting:
         step = kept.step
         if kept.only_views:
             return False
-        has_checks = None in self.writes
         has_effect = isinstance(step, Step) and step.required and not isinstance(step, Guard)
-        if has_checks or has_effect:
+        if has_effect or (None in self.writes and not _is_pure(step)):
             return True
         changed = step.writes if isinstance(step, Call) else ()
         return any(flow.buffers[tensor.memory] in self.writes for tensor in kept.tensors) or any(
@@ -44,8 +43,13 @@ class _Waiting:
         )
 
 
+def _is_pure(step: Step | Call) -> bool:
+    """Whether nobody could tell that a call was made, but by its results."""
+    return isinstance(step, Call) and not (step.fallible or step.writes or step.random)
+
+
 def schedule(flow: Dataflow, tasks: list[Task], outputs: set[Node]) -> list[Kept | Batch]:
-    """Views that only kernels use are left out."""
+    """Views that only kernels use are left out, as are empty tensors that only they use."""
     events = [
         event
         for event in flow.events
@@ -82,10 +86,10 @@ def _without_idle_views(events: list[Kept | Written], outputs: set[Node]) -> lis
         if isinstance(event, Written):
             needed.add(event.tensor)
         else:
-            if event.only_views:
-                assert isinstance(event.step, Call)
-                made = [result for result in event.step.results if result not in event.tensors]
-                if needed.isdisjoint(made):
+            if isinstance(event.step, Call):
+                made = [one for one in event.step.results if one and one not in event.tensors]
+                is_void = _is_pure(event.step) and all(0 in one.sizes for one in made)
+                if (event.only_views or is_void) and needed.isdisjoint(made):
                     continue
             needed.update(event.tensors)
         remaining.append(event)

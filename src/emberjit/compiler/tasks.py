@@ -30,6 +30,20 @@ class Buffer:
     root: Tensor | None = None
     is_input: bool = False
 
+    @property
+    def span(self) -> Size:
+        """The elements from its first to its last."""
+        if self.root is None:
+            return self.length
+        length: Size = 1
+        for size, stride in zip(self.root.sizes, self.root.strides):
+            length = length + (size - 1) * stride
+        return length
+
+    @property
+    def bytes(self) -> Size:
+        return self.span * self.dtype.itemsize
+
 
 class Place(NamedTuple):
     """Where a value lies, with a stride for each of its axes."""

@@ -14,11 +14,13 @@ vary, are slots of one argument block. So equal kernels compare equal, and compi
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from emberjit.ir.nodes import Node, Operand
 from emberjit.ir.products import ProductKernel
+from emberjit.ir.sizes import Size
 
 if TYPE_CHECKING:
     import torch
@@ -117,10 +119,10 @@ AnyKernel: TypeAlias = Kernel | ProductKernel
 
 
 class Address(NamedTuple):
-    """A number of bytes past the first element of a tensor."""
+    """A number of bytes past the first element of a tensor, or the start of an arena."""
 
     tensor: Node
-    offset: int
+    offset: Size
 
 
 class Scalar(NamedTuple):
@@ -129,11 +131,15 @@ class Scalar(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """A kernel, what fills its block, and its number of instructions run if that is constant."""
+    """A kernel, what fills its block, and its number of instructions run if that is constant.
+
+    A back end may add the time that it takes, in units of its own, to the one word of `ticks`.
+    """
 
     kernel: AnyKernel
     arguments: tuple[Address | Scalar | int, ...]
     work: int | None
+    ticks: array[int] | None = None
 
     @property
     def fallible(self) -> bool:

@@ -9,11 +9,13 @@ import torch
 from emberjit.backends.cpu import leases, products
 from emberjit.backends.cpu.cache import KernelCache, cache_for
 from emberjit.backends.cpu.registers import ELEMENTS
+from emberjit.backends.cpu.runner import runner
 from emberjit.backends.cpu.target import Target, host_target
 from emberjit.ir.arrays import allocation
 from emberjit.ir.loops import AnyKernel, Launch
 from emberjit.ir.nodes import Location, Step
 from emberjit.ir.products import ProductShape
+from emberjit.ir.sizes import Size
 from emberjit.ir.tensors import Call, Modes, Tensor
 from emberjit.ir.torch_private import empty_strided_cpu
 
@@ -50,14 +52,12 @@ class Backend:
         arguments = tensor.sizes, tensor.strides, tensor.dtype
         return Call(empty_strided_cpu, arguments, {}, modes, results=(tensor,), fallible=False)
 
-    def lease(self, size: int) -> Step:
+    def lease(self, size: Size) -> Step:
         return Step(leases.lease, (size,), late=True, required=True)
 
     def release(self, arena: Step) -> Step:
         return Step(leases.release, (arena,), late=True, required=True)
 
     def launch(self, launches: Sequence[Launch], location: Location | None) -> Step:
-        cache = self._cache
-        code = cache.get(launch.kernel for launch in launches)
-        assert cache.runner is not None
-        return cache.runner.step(launches, code, location)
+        code = self._cache.get(launch.kernel for launch in launches)
+        return runner().step(launches, code, location)

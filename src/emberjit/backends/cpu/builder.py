@@ -145,6 +145,9 @@ class Function:
     def ret(self, value: str = "") -> None:
         self._terminate(f"ret {self.returns} {value}")
 
+    def unreachable(self) -> None:
+        self._terminate("unreachable")
+
     def phi(self, type_: str, incoming: Sequence[tuple[str, str]]) -> str:
         """`incoming` pairs each value with the label of the block that it comes from."""
         sources = ", ".join(f"[{value}, %{label}]" for value, label in incoming)

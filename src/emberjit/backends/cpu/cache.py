@@ -42,11 +42,6 @@ class KernelCache:
         self.target = target
         self._code: dict[AnyKernel, Code] = {}
 
-    @functools.cached_property
-    def runner(self) -> runner.Runner:
-        library = loader.build(module_text([], self.target, with_runner=True), self.target)
-        return runner.Runner(library, library.address(runner.NAME))
-
     def get(self, kernels: Iterable[AnyKernel]) -> list[Code]:
         return [self._code.get(kernel) or self._load(kernel) for kernel in kernels]
 

@@ -3,20 +3,26 @@
 Python packs each distinct address and scalar of the batch once, into `values`. A constant
 `program` then says, for each kernel, where its code is and how to fill its argument block:
 
-    kernels, then for each: code, slots, then for each slot: index into values, addend
+    kernels, the address of `team`'s word or 0 if the batch is too brief for threads,
+    then for each kernel: code, ticks, slots, then for each slot: index into values, addend
 """
 
 from __future__ import annotations
 
+import functools
 import struct
+from array import array
 from collections.abc import Sequence
 
-from emberjit.backends.cpu.builder import Module
+from emberjit.backends.cpu import loader, team, threads
+from emberjit.backends.cpu.builder import Function, Module
 from emberjit.backends.cpu.builtins import POSITIONAL, builtin
 from emberjit.backends.cpu.instructions import FAILED_CHECK, FAILURE_SLOT
+from emberjit.backends.cpu.target import host_target
 from emberjit.ir.arrays import address_of
 from emberjit.ir.loops import MAX_SLOTS, Address, Launch, Scalar
-from emberjit.ir.nodes import Guard, Inline, Location, Node, Step
+from emberjit.ir.nodes import Guard, Inline, Location, Operand, Step
+from emberjit.ir.sizes import terms_of
 from emberjit.ir.tensors import Tensor
 from emberjit.ir.torch_private import TENSOR_METHODS
 
@@ -62,9 +68,9 @@ returning:
 
 
 class Program(bytes):
-    """It keeps alive the libraries whose addresses it holds."""
+    """It keeps alive the libraries and counters whose addresses it holds."""
 
-    libraries: Sequence[object]
+    owners: Sequence[object]
 
     def __repr__(self) -> str:
         return f"<{struct.unpack_from('q', self)[0]} kernels>"
@@ -73,42 +79,74 @@ class Program(bytes):
 def emit_runner(module: Module) -> None:
     """`i32 run_batch(ptr program, ptr values)`, which is 1, or 0 after a failed check, or -1
     if a kernel found no memory."""
+    team.emit_team(module)
+    _emit_kernels(module)
     f = module.function(NAME, "i32", [("ptr", "%program"), ("ptr", "%values")])
+    batch = f.alloca("i64", 3, 8)
+    f.do(f"store ptr %program, ptr {batch}")
+    f.do(f"store ptr %values, ptr {_at(f, batch, 1)}")
+    loops = _word(f, "%program", 1, "ptr")
+    f.if_else(
+        f.emit(f"icmp eq ptr {loops}, null"),
+        lambda: f.do(f"call void @kernels(ptr {batch})"),
+        lambda: f.do(f"call void @{team.RUN}(ptr @kernels, ptr {batch}, ptr {loops})"),
+    )
+    f.ret(_word(f, batch, 2, "i32"))
 
-    def at(pointer: str, index: int | str) -> str:
-        return f.emit(f"getelementptr i64, ptr {pointer}, i64 {index}")
 
-    def word(pointer: str, index: int | str, type_: str = "i64") -> str:
-        return f.emit(f"load {type_}, ptr {at(pointer, index)}, align 1")
-
-    block = at(f.alloca("i64", MAX_SLOTS - FAILURE_SLOT, 8), -FAILURE_SLOT)
-    f.do(f"store i64 0, ptr {at(block, FAILURE_SLOT)}")
-    with f.loop(0, word("%program", 0), carried=[("ptr", at("%program", 1))]) as kernels:
-        (entry,) = kernels.values
-        with f.loop(0, word(entry, 1), carried=[("ptr", at(entry, 2))]) as slots:
+def _emit_kernels(module: Module) -> None:
+    """`%batch` has the program and the values, and a word for the status."""
+    f = module.function("kernels", "void", [("ptr", "%batch")], internal=True)
+    program, values = _word(f, "%batch", 0, "ptr"), _word(f, "%batch", 1, "ptr")
+    block = _at(f, f.alloca("i64", MAX_SLOTS - FAILURE_SLOT), -FAILURE_SLOT)
+    f.do(f"store i64 0, ptr {_at(f, block, FAILURE_SLOT)}")
+    first = [("ptr", _at(f, program, 2)), ("i64", f.call("i64", "llvm.readcyclecounter", []))]
+    with f.loop(0, _word(f, program, 0), carried=first) as kernels:
+        entry, before = kernels.values
+        with f.loop(0, _word(f, entry, 2), carried=[("ptr", _at(f, entry, 3))]) as slots:
             (pair,) = slots.values
-            value = f.emit(f"add i64 {word('%values', word(pair, 0))}, {word(pair, 1)}")
-            f.do(f"store i64 {value}, ptr {at(block, slots.index)}")
-            slots.carry(at(pair, 2))
-        f.do(f"call void {word(entry, 0, 'ptr')}(ptr {block})")
-        reason = word(block, FAILURE_SLOT)
+            value = f.emit(f"add i64 {_word(f, values, _word(f, pair, 0))}, {_word(f, pair, 1)}")
+            f.do(f"store i64 {value}, ptr {_at(f, block, slots.index)}")
+            slots.carry(_at(f, pair, 2))
+        f.do(f"call void {_word(f, entry, 0, 'ptr')}(ptr {block})")
+        now, ticks = f.call("i64", "llvm.readcyclecounter", []), _word(f, entry, 1, "ptr")
+        total = f.emit(f"add i64 {_word(f, ticks, 0)}, {f.emit(f'sub i64 {now}, {before}')}")
+        f.do(f"store i64 {total}, ptr {ticks}")
+        reason = _word(f, block, FAILURE_SLOT)
         with f.when(f.emit(f"icmp ne i64 {reason}, 0"), unlikely=True):
             is_check = f.emit(f"icmp eq i64 {reason}, {FAILED_CHECK}")
-            f.ret(f.emit(f"select i1 {is_check}, i32 0, i32 -1"))
-        kernels.carry(slots.results[0])
-    f.ret("1")
+            status = f.emit(f"select i1 {is_check}, i32 0, i32 -1")
+            f.do(f"store i32 {status}, ptr {_at(f, '%batch', 2)}")
+            f.ret()
+        kernels.carry(slots.results[0], now)
+    f.do(f"store i32 1, ptr {_at(f, '%batch', 2)}")
 
 
-def _as_sum(argument: Address | Scalar | int) -> tuple[Node | Scalar, int]:
+def _at(f: Function, pointer: str, index: int | str) -> str:
+    return f.emit(f"getelementptr i64, ptr {pointer}, i64 {index}")
+
+
+def _word(f: Function, pointer: str, index: int | str, type_: str = "i64") -> str:
+    return f.emit(f"load {type_}, ptr {_at(f, pointer, index)}, align 1")
+
+
+def _as_sum(argument: Address | Scalar | int) -> tuple[Address | Scalar, int]:
     """What varies from call to call, and what the program adds to it."""
     if isinstance(argument, int):
         return Scalar(0, False), argument
-    return argument if isinstance(argument, Address) else (argument, 0)
+    if isinstance(argument, Scalar):
+        return argument, 0
+    fixed = dict(terms_of(argument.offset)).get((), 0)
+    return Address(argument.tensor, argument.offset - fixed), fixed
 
 
 class Runner:
-    def __init__(self, library: object, address: int) -> None:
-        self._library = library
+    def __init__(self) -> None:
+        module = Module(host_target())
+        emit_runner(module)
+        library = loader.build(module.text(), module.target, team.symbols())
+        threads.stand_in(library, library.address(team.SHARE))
+        address = library.address(NAME)
         self._holding_gil, self._releasing_gil = (
             builtin(_ENTRY, NAME, POSITIONAL, struct.pack("Pq", address, flag)) for flag in (0, 1)
         )
@@ -123,37 +161,48 @@ class Runner:
 
         The step names the tensors themselves, not their addresses, so that they outlive the call.
         """
-        sources: dict[Node | Scalar, int] = {}
-        words = [len(launches)]
-        for launch, (_, address) in zip(launches, code):
+        is_brief = sum(BRIEF if one.work is None else one.work for one in launches) < BRIEF
+        loops = array("Q", [0])
+        owners: list[object] = [loops]
+        sources: dict[Address | Scalar, int] = {}
+        words = [len(launches), 0 if is_brief else loops.buffer_info()[0]]
+        for launch, (library, address) in zip(launches, code):
             if len(launch.arguments) > MAX_SLOTS:
                 raise ValueError(f"a kernel has {len(launch.arguments)} arguments")
-            words += address, len(launch.arguments)
+            ticks = launch.ticks or array("Q", [0])
+            owners += library, ticks
+            words += address, ticks.buffer_info()[0], len(launch.arguments)
             for argument in launch.arguments:
                 source, addend = _as_sum(argument)
                 words += sources.setdefault(source, len(sources)), addend
         program = Program(struct.pack(f"{len(words)}q", *words))
-        program.libraries = [self._library, *(library for library, _ in code)]
+        program.owners = owners
 
-        formats, fields, operands = "", [], []
-        for number, source in enumerate(sources, start=3):
+        formats = "".join("d" if isinstance(s, Scalar) and s.is_float else "q" for s in sources)
+        operands: list[Operand] = [struct.Struct(formats).pack, address_of, TENSOR_METHODS.data_ptr]
+
+        def field(operand: Operand) -> str:
+            operands.append(operand)
+            return f"{{{len(operands) + 1}}}"
+
+        def spelled(source: Address | Scalar) -> str:
             if isinstance(source, Scalar):
-                formats += "d" if source.is_float else "q"
-                fields.append(f"{{{number}}}")
-                operands.append(source.value)
-            elif isinstance(source, Tensor):
+                return field(source.value)
+            holder, offset = source
+            if isinstance(holder, Tensor):
                 # Not as a method, which would be looked for among the tensor's own attributes too.
-                formats += "q"
-                fields.append(f"{{{len(sources) + (3 if source.array else 4)}}}({{{number}}})")
-                operands.append(source)
+                start = f"{{{3 if holder.array else 4}}}({field(holder)})"
             else:
-                formats += "q"
-                fields.append(f"{{{number}}}.address")
-                operands.append(source)
-        is_brief = sum(BRIEF if one.work is None else one.work for one in launches) < BRIEF
+                start = f"{field(holder)}.address"
+            return start if offset == 0 else f"{start} + {field(offset)}"
+
+        template = Inline(f"{{0}}({{1}}, {{2}}({', '.join(map(spelled, sources))}))")
         run = self._holding_gil if is_brief else self._releasing_gil
         kind = Guard if any(launch.fallible for launch in launches) else Step
-        template = Inline(f"{{0}}({{1}}, {{2}}({', '.join(fields)}))")
-        addresses = address_of, TENSOR_METHODS.data_ptr
-        arguments = run, program, struct.Struct(formats).pack, *operands, *addresses
+        arguments = run, program, *operands
         return kind(template, arguments, late=True, required=True, location=location)
+
+
+@functools.cache
+def runner() -> Runner:
+    return Runner()

@@ -2,6 +2,7 @@
 
 Kernels find that function in a cell of this process rather than by its name. So their object code
 holds no address and can be cached, and emptying the cell puts every loaded kernel on one thread.
+Once `team` is loaded the cell has its stand-in, and torch's own function is in the next word.
 """
 
 from __future__ import annotations
@@ -19,7 +20,8 @@ from emberjit.backends.cpu.builder import Function, Module
 CELL_SYMBOL = "emberjit_parallel_for"
 
 _LIBRARIES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
-_cell = ctypes.c_void_p()
+_cell = (ctypes.c_void_p * 2)()
+_stand_ins: list[object] = []
 _forked = False
 
 
@@ -55,6 +57,19 @@ def parallel_for(
     f.if_else(f.emit(f"and i1 {reachable}, {long}"), threaded, serial)
 
 
+def torchs_own(f: Function) -> str:
+    """`torch_parallel_for` itself, or null."""
+    f.module.declare(f"@{CELL_SYMBOL} = external global ptr")
+    return f.emit(f"load ptr, ptr {f.emit(f'getelementptr ptr, ptr @{CELL_SYMBOL}, i64 1')}")
+
+
+def stand_in(library: object, address: int) -> None:
+    """Have kernels call this function from now on. Its library is never unloaded."""
+    _stand_ins.append(library)
+    if threads_reachable():
+        _cell[0] = address
+
+
 def threads_reachable() -> bool:
     """False in a forked child and where torch lacks the function: kernels then use one thread."""
     return not _forked and _find_parallel_for() is not None
@@ -62,7 +77,8 @@ def threads_reachable() -> bool:
 
 def cell_address() -> int:
     """What the loader binds `CELL_SYMBOL` to."""
-    _cell.value = None if _forked else _find_parallel_for()
+    if not _forked and _cell[0] is None:
+        _cell[0] = _cell[1] = _find_parallel_for()
     return ctypes.addressof(_cell)
 
 
@@ -81,7 +97,7 @@ def _find_parallel_for() -> int | None:
 def _leave_threads() -> None:
     """OpenMP waits forever for workers that a fork did not copy."""
     global _forked
-    _forked, _cell.value = True, None
+    _forked, _cell[0], _cell[1] = True, None, None
 
 
 if hasattr(os, "register_at_fork"):
