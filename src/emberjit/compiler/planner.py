@@ -207,7 +207,7 @@ class _Planner:
             if call.location is not None and call.location not in planned.locations:
                 planned.locations.append(call.location)
         bound = [self._address(a, calls[0]) if isinstance(a, Pointer) else a for a in arguments]
-        return Launch(kernel, tuple(bound), work, planned.counter)
+        return Launch(kernel, tuple(bound), work, planned.counter, planned.name)
 
     def _address(self, pointer: Pointer, call: Call) -> Address:
         if pointer.buffer not in self.places:

@@ -134,12 +134,14 @@ class Launch(NamedTuple):
     """A kernel, what fills its block, and its number of instructions run if that is constant.
 
     A back end may add the time that it takes, in units of its own, to the one word of `ticks`.
+    `name` is for torch's profiler.
     """
 
     kernel: AnyKernel
     arguments: tuple[Address | Scalar | int, ...]
     work: int | None
     ticks: array[int] | None = None
+    name: str = "kernel"
 
     @property
     def fallible(self) -> bool:

@@ -179,6 +179,12 @@ def close_range(record: Any) -> None:
     torch.ops.profiler._record_function_exit._RecordFunction(record)
 
 
+# The namespace and the name of the flag that torch's profilers set, for all threads.
+PROFILER_FLAG = vars(torch.autograd.profiler), "_is_profiler_enabled"
+# A range that shows as an operation. It goes through no dispatch, so no mode sees it.
+named_range: Callable[[str], Any] = torch._C._profiler._RecordFunctionFast
+
+
 def is_profiling() -> bool:
     """The flag covers a profiler that another thread has started for all of them."""
     return torch.autograd.profiler._is_profiler_enabled or torch._C._autograd._profiler_enabled()

@@ -73,7 +73,7 @@ class Facts:
 def facts_of(jitted: object) -> Facts:
     dispatcher = dispatcher_of(jitted)
     replays = tuple(dispatcher.replays)
-    ticks = sum(_ticks(kernel) for replay in replays for kernel in tuple(replay.kernels))
+    ticks = sum(kernel.ticks for replay in replays for kernel in tuple(replay.kernels))
     return Facts(
         dispatcher.name,
         stats(jitted),
@@ -101,7 +101,7 @@ def _segment(number: int, replay: Replay, ticks: int) -> SegmentFacts:
             KernelFacts(
                 kernel.name,
                 kernel.launches,
-                min(_ticks(kernel) / ticks, 1) if ticks and _ticks(kernel) else None,
+                min(kernel.ticks / ticks, 1) if ticks and kernel.ticks else None,
                 tuple(kernel.locations),
             )
             for kernel in tuple(replay.kernels)
@@ -110,10 +110,6 @@ def _segment(number: int, replay: Replay, ticks: int) -> SegmentFacts:
         ending or exit.reason,
         None if ending else exit.location,
     )
-
-
-def _ticks(kernel: object) -> int:
-    return getattr(kernel, "ticks", 0)
 
 
 def count(number: int, noun: str) -> str:

@@ -24,7 +24,7 @@ from emberjit.ir.loops import MAX_SLOTS, Address, Launch, Scalar
 from emberjit.ir.nodes import Guard, Inline, Location, Operand, Step
 from emberjit.ir.sizes import terms_of
 from emberjit.ir.tensors import Tensor
-from emberjit.ir.torch_private import TENSOR_METHODS
+from emberjit.ir.torch_private import PROFILER_FLAG, TENSOR_METHODS, named_range
 
 NAME = "run_batch"
 # Below this many instructions, handing over the GIL would cost more than others could gain.
@@ -68,9 +68,13 @@ returning:
 
 
 class Program(bytes):
-    """It keeps alive the libraries and counters whose addresses it holds."""
+    """It keeps alive the libraries and counters whose addresses it holds.
+
+    `parts` has each kernel's name and the range of its words.
+    """
 
     owners: Sequence[object]
+    parts: Sequence[tuple[str, int, int]]
 
     def __repr__(self) -> str:
         return f"<{struct.unpack_from('q', self)[0]} kernels>"
@@ -151,6 +155,15 @@ class Runner:
             builtin(_ENTRY, NAME, POSITIONAL, struct.pack("Pq", address, flag)) for flag in (0, 1)
         )
 
+    def _run_by_name(self, program: Program, values: bytes) -> bool:
+        """One kernel at a time, each in a range of torch's profiler."""
+        header = struct.pack("q", 1) + program[8:16]
+        for name, start, end in program.parts:
+            with named_range(f"emberjit::{name}"):
+                if not self._releasing_gil(header + program[8 * start : 8 * end], values):
+                    return False
+        return True
+
     def step(
         self,
         launches: Sequence[Launch],
@@ -164,6 +177,7 @@ class Runner:
         is_brief = sum(BRIEF if one.work is None else one.work for one in launches) < BRIEF
         loops = array("Q", [0])
         owners: list[object] = [loops]
+        parts = []
         sources: dict[Address | Scalar, int] = {}
         words = [len(launches), 0 if is_brief else loops.buffer_info()[0]]
         for launch, (library, address) in zip(launches, code):
@@ -171,12 +185,13 @@ class Runner:
                 raise ValueError(f"a kernel has {len(launch.arguments)} arguments")
             ticks = launch.ticks or array("Q", [0])
             owners += library, ticks
+            parts.append((launch.name, len(words), len(words) + 3 + 2 * len(launch.arguments)))
             words += address, ticks.buffer_info()[0], len(launch.arguments)
             for argument in launch.arguments:
                 source, addend = _as_sum(argument)
                 words += sources.setdefault(source, len(sources)), addend
         program = Program(struct.pack(f"{len(words)}q", *words))
-        program.owners = owners
+        program.owners, program.parts = owners, parts
 
         formats = "".join("d" if isinstance(s, Scalar) and s.is_float else "q" for s in sources)
         operands: list[Operand] = [struct.Struct(formats).pack, address_of, TENSOR_METHODS.data_ptr]
@@ -196,7 +211,9 @@ class Runner:
                 start = f"{field(holder)}.address"
             return start if offset == 0 else f"{start} + {field(offset)}"
 
-        template = Inline(f"{{0}}({{1}}, {{2}}({', '.join(map(spelled, sources))}))")
+        flags, flag = map(field, PROFILER_FLAG)
+        entry = f"({field(self._run_by_name)} if {flags}[{flag}] else {{0}})"
+        template = Inline(f"{entry}({{1}}, {{2}}({', '.join(map(spelled, sources))}))")
         run = self._holding_gil if is_brief else self._releasing_gil
         kind = Guard if any(launch.fallible for launch in launches) else Step
         arguments = run, program, *operands
