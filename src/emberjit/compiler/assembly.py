@@ -12,7 +12,7 @@ from typing import NamedTuple
 from emberjit.compiler.bounds import count
 from emberjit.compiler.fusion import Group
 from emberjit.compiler.tasks import PRODUCT, Access, Buffer, Task
-from emberjit.compiler.tuning import SERIAL
+from emberjit.compiler.tuning import SERIAL, Tuning
 from emberjit.ir.loops import (
     AnyKernel,
     Argument,
@@ -25,8 +25,6 @@ from emberjit.ir.loops import (
 )
 from emberjit.ir.products import LOOPS, ProductKernel
 from emberjit.ir.sizes import Size, hint, terms_of
-
-_LANES = 8  # a typical vector, for weighing one loop against another
 
 
 class Pointer(NamedTuple):
@@ -48,14 +46,16 @@ class _Draft(NamedTuple):
     numbers: list[int]
 
 
-def assemble(group: Group, is_private: Callable[[Buffer], bool]) -> Assembled | None:
+def assemble(
+    group: Group, is_private: Callable[[Buffer], bool], tuning: Tuning
+) -> Assembled | None:
     """None if nobody will read what the group computes."""
     if group.tasks[0].reduction == PRODUCT:
-        return _product(group.tasks[0])
+        return _product(group.tasks[0], tuning.lanes)
     rows, passes = group.rows, group.passes
     is_pointwise = all(task.reduction is None for task in group.tasks)
     if is_pointwise and len(rows) > 1:
-        order = _loop_order(rows, [task for tasks in passes for task in tasks])
+        order = _loop_order(rows, [task for tasks in passes for task in tasks], tuning.lanes)
         rows = tuple(rows[loop] for loop in order)
         passes = [[task.picked(order, len(order)) for task in tasks] for tasks in passes]
     across = bool(rows) and (is_pointwise or any(task.reduces_columns for task in group.tasks))
@@ -85,7 +85,7 @@ def assemble(group: Group, is_private: Callable[[Buffer], bool]) -> Assembled | 
     return Assembled(kernel, block.arguments, work if is_fixed else None)
 
 
-def _product(task: Task) -> Assembled:
+def _product(task: Task, lanes: int) -> Assembled:
     def slot(size: Size) -> Scalar | int:
         return size if isinstance(size, int) else Scalar(size, False)
 
@@ -97,20 +97,20 @@ def _product(task: Task) -> Assembled:
         arguments += [0] * (2 + LOOPS)
     arguments += map(slot, task.window)
     is_fixed = all(isinstance(size, int) for size in task.extents)
-    work = task.size // _LANES if is_fixed else None
+    work = task.size // lanes if is_fixed else None
     return Assembled(ProductKernel(task.target.dtype, bool(task.window)), arguments, work)
 
 
-def _loop_order(rows: tuple[Size, ...], tasks: list[Task]) -> list[int]:
+def _loop_order(rows: tuple[Size, ...], tasks: list[Task], lanes: int) -> list[int]:
     """Memory order, unless the innermost loop is too short to fill a vector."""
 
     def cost(loop: int) -> float:
         trips = hint(rows[loop])
-        vector = sum(len(task.instructions) + _LANES * task.scattered(loop) for task in tasks)
-        return (vector * -(-trips // _LANES) + 2 * _LANES) / trips
+        vector = sum(len(task.instructions) + lanes * task.scattered(loop) for task in tasks)
+        return (vector * -(-trips // lanes) + 2 * lanes) / trips
 
     loops = list(range(len(rows)))
-    if hint(rows[-1]) < _LANES:
+    if hint(rows[-1]) < lanes:
         loops.append(loops.pop(min(reversed(loops), key=cost)))
     return loops
 

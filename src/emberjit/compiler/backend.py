@@ -7,6 +7,7 @@ from typing import Protocol
 
 import torch
 
+from emberjit.compiler.tuning import Tuning
 from emberjit.ir.loops import AnyKernel, Launch
 from emberjit.ir.nodes import Location, Step
 from emberjit.ir.products import ProductShape
@@ -15,6 +16,10 @@ from emberjit.ir.tensors import Call, Modes, Tensor
 
 
 class Backend(Protocol):
+    @property
+    def tuning(self) -> Tuning:
+        """How to split and fuse loops for the device."""
+
     def accepts(self, tensor: Tensor) -> bool:
         """Whether kernels can read and write this tensor."""
 

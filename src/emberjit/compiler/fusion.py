@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 
 from emberjit.compiler.bounds import apart, at_most, product, quotient, reach
 from emberjit.compiler.tasks import PRODUCT, Access, Buffer, Task
-from emberjit.compiler.tuning import FEW_ROWS, SERIAL
+from emberjit.compiler.tuning import SERIAL, Tuning
 from emberjit.ir.sizes import Size, hint
 
 MAX_TASKS = 16
@@ -38,7 +38,7 @@ class Group:
     buffers: set[Buffer] = field(default_factory=set)
 
 
-def fuse(tasks: Sequence[Task]) -> list[Group]:
+def fuse(tasks: Sequence[Task], tuning: Tuning) -> list[Group]:
     """Kernels for tasks between which nothing else happens, in the order to run them."""
     groups: list[Group] = []
     last_write: dict[Buffer, int] = {}
@@ -56,7 +56,7 @@ def fuse(tasks: Sequence[Task]) -> list[Group]:
         for number in _candidates(earliest, len(groups)):
             group = groups[number]
             if number == needed or (number > last_product and _has_affinity(group, task, read)):
-                joined = _joined(group, task)
+                joined = _joined(group, task, tuning)
                 if joined is not None:
                     groups[number] = joined
                     break
@@ -95,7 +95,7 @@ def _has_affinity(group: Group, task: Task, read: set[Buffer]) -> bool:
     return reduces and task.reduction is not None and task.size >= SERIAL
 
 
-def _joined(group: Group, task: Task) -> Group | None:
+def _joined(group: Group, task: Task, tuning: Tuning) -> Group | None:
     tasks = [*group.tasks, task]
     if (
         len(tasks) > MAX_TASKS
@@ -104,7 +104,7 @@ def _joined(group: Group, task: Task) -> Group | None:
         or any(one.limit is not None or one.reduction == PRODUCT for one in tasks)
     ):
         return None
-    total = _number_of_rows(tasks)
+    total = _number_of_rows(tasks, tuning)
     if total is None:
         return None
     marks = [_marks(one) for one in tasks]
@@ -129,7 +129,7 @@ def _joined(group: Group, task: Task) -> Group | None:
     return Group(tasks, tuple(rows), passes, group.buffers)
 
 
-def _number_of_rows(tasks: list[Task]) -> Size | None:
+def _number_of_rows(tasks: list[Task], tuning: Tuning) -> Size | None:
     reductions = [task for task in tasks if task.reduction is not None]
     if not reductions:
         total = tasks[0].rows
@@ -140,7 +140,7 @@ def _number_of_rows(tasks: list[Task]) -> Size | None:
             if task.rows != total or task.reduces_columns != by_columns:
                 return None
         elif task.rows != total:
-            is_serialised = hint(total) < FEW_ROWS and task.size >= SERIAL
+            is_serialised = tuning.starves(hint(total), task.size)
             if by_columns or is_serialised or task.size <= hint(total):
                 return None
     return total

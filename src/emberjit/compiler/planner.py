@@ -70,8 +70,9 @@ def plan(graph: list[Step | Call], outputs: set[Node], backend: Backend) -> Plan
     try:
         flow = trace(graph, outputs, select(graph, backend))
         storage.decide(flow)
-        tasks = [tuned for task in make_tasks(flow) for tuned in tune(task)]
-        return _Planner(flow, schedule(flow, tasks, outputs), outputs, backend).finish()
+        tasks = [tuned for task in make_tasks(flow) for tuned in tune(task, backend.tuning)]
+        order = schedule(flow, tasks, outputs, backend.tuning)
+        return _Planner(flow, order, outputs, backend).finish()
     finally:
         bounds.forget()
 
@@ -107,7 +108,7 @@ class _Planner:
             for memory, buffer in flow.buffers.items()
             if memory not in flow.makers or memory in seen or memory in flow.held
         }
-        assembled = {group: assemble(group, self._is_private) for group in groups}
+        assembled = {group: assemble(group, self._is_private, backend.tuning) for group in groups}
         self.assembled = {group: one for group, one in assembled.items() if one is not None}
         last_users = {
             argument.buffer: group

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from emberjit.compiler.dataflow import Dataflow, Kept, Written
 from emberjit.compiler.fusion import Group, fuse
 from emberjit.compiler.tasks import Buffer, Task
+from emberjit.compiler.tuning import Tuning
 from emberjit.ir.nodes import Guard, Node, Step
 from emberjit.ir.tensors import Call, Tensor
 
@@ -48,7 +49,9 @@ def _is_pure(step: Step | Call) -> bool:
     return isinstance(step, Call) and not (step.fallible or step.writes or step.random)
 
 
-def schedule(flow: Dataflow, tasks: list[Task], outputs: set[Node]) -> list[Kept | Batch]:
+def schedule(
+    flow: Dataflow, tasks: list[Task], outputs: set[Node], tuning: Tuning
+) -> list[Kept | Batch]:
     """Views that only kernels use are left out, as are empty tensors that only they use."""
     events = [
         event
@@ -71,11 +74,11 @@ def schedule(flow: Dataflow, tasks: list[Task], outputs: set[Node]) -> list[Kept
             waiting.writes.add(flow.buffers[event.tensor.memory])
         else:
             if waiting.writes and waiting.blocks(event, flow):
-                order.append(Batch(fuse(waiting.tasks), waiting.written))
+                order.append(Batch(fuse(waiting.tasks, tuning), waiting.written))
                 waiting = _Waiting()
             order.append(event)
     if waiting.writes:
-        order.append(Batch(fuse(waiting.tasks), waiting.written))
+        order.append(Batch(fuse(waiting.tasks, tuning), waiting.written))
     return order
 
 

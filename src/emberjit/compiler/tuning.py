@@ -1,4 +1,4 @@
-"""Rewrites of single tasks that change only their speed."""
+"""Choices that change only speed, and the rewrites of single tasks that follow from them."""
 
 from __future__ import annotations
 
@@ -16,22 +16,36 @@ CHUNK = 1 << 14
 REUSE = 32  # visits to each element of a strided operand that repay a contiguous copy
 
 
-def tune(task: Task) -> list[Task]:
+class Tuning:
+    """The choices for a CPU. `size` is the number of elements in all the rows."""
+
+    lanes = 8  # a typical vector, for weighing one loop against another
+
+    def starves(self, rows: int, size: int) -> bool:
+        """Whether so few rows would leave most of the device idle for long."""
+        return rows < FEW_ROWS and size >= SERIAL
+
+    def chunk(self, rows: int, size: int, by_columns: bool) -> int | None:
+        """How many elements of a row to reduce apart from the rest, if it is to be split."""
+        if rows >= (FEW_COLUMNS if by_columns else FEW_ROWS) or size < rows * 1024:
+            return None
+        return CHUNK // rows if by_columns else CHUNK
+
+
+def tune(task: Task, tuning: Tuning) -> list[Task]:
     if task.size < SERIAL or task.reduction == PRODUCT:
         return [task]
     if task.reduction is None:
         return _with_packed_operands(task)
-    rows = hint(task.rows)
-    is_narrow = rows < (FEW_COLUMNS if task.reduces_columns else FEW_ROWS)
-    return _in_two_stages(task) if is_narrow and task.size >= rows * 1024 else [task]
+    elements = tuning.chunk(hint(task.rows), task.size, task.reduces_columns)
+    return [task] if elements is None else _in_two_stages(task, elements)
 
 
-def _in_two_stages(task: Task) -> list[Task]:
+def _in_two_stages(task: Task, elements: int) -> list[Task]:
     """Reduce chunks, then their results. The chunks do not depend on the number of threads."""
     kept, target = task.kept, task.target
     rows, length, inner = task.extents[:kept], task.extents[kept], task.extents[kept + 1 :]
-    width = count(rows) if task.reduces_columns else 1
-    chunk = max(1, CHUNK // (count(inner) * width))
+    chunk = max(1, elements // count(inner))
     if chunk >= hint(length):
         return [task]
     exact = quotient(length, chunk)

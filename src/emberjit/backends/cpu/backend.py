@@ -11,6 +11,7 @@ from emberjit.backends.cpu.cache import KernelCache, cache_for
 from emberjit.backends.cpu.registers import ELEMENTS
 from emberjit.backends.cpu.runner import runner
 from emberjit.backends.cpu.target import Target, host_target
+from emberjit.compiler.tuning import Tuning
 from emberjit.ir.arrays import allocation
 from emberjit.ir.loops import AnyKernel, Launch
 from emberjit.ir.nodes import Location, Step
@@ -22,6 +23,8 @@ from emberjit.ir.torch_private import empty_strided_cpu
 
 class Backend:
     """Compiles for `target`, by default this machine. LLVM is not loaded until a kernel is."""
+
+    tuning = Tuning()
 
     def __init__(self, target: Target | None = None) -> None:
         self._target = target
