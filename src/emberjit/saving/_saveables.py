@@ -87,6 +87,23 @@ class SaveableObject:
         raise NotImplementedError(f"{type(self).__name__} does not define restore")
 
 
+class StateSaveable(SaveableObject):
+    """A saveable of one of our own modules, whose specs are also entries of its `state_dict`."""
+
+    state_keys: tuple[str, ...]
+
+    def misfit(self, shapes: Sequence[Sequence[int]]) -> str | None:
+        """Why tensors of these shapes, which have the right ranks, cannot be restored."""
+        raise NotImplementedError
+
+
+# Our classes whose instances never change, by their stored names. Each has one saveable, and its
+# `restore` returns a new instance.
+IMMUTABLE: dict[str, Any] = {}
+# The attributes that mark a parameter whose number of rows changes.
+GROWTH_MARKS: set[str] = set()
+
+
 def factories_of(owner: object) -> Mapping[str, Any]:
     """An object's `saveable_factories()`, or nothing if it has no such method."""
     method = getattr(owner, "saveable_factories", None)

@@ -19,9 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from emberjit.ir import torch_private
 from emberjit.maps._embedding import weights
-from emberjit.maps._embedding.changes import changing_state
 from emberjit.maps._embedding.replicas import Action, Meeting, exchange
 from emberjit.maps._embedding.table import OWNER, Table
+from emberjit.saving._changes import changing_state
 
 # The attribute of a DistributedDataParallel that lists the modules whose gradients are ours to
 # average. It is copied and pickled along with it.

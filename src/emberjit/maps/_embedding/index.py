@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 
@@ -130,14 +130,17 @@ class Index:
     def are_unchanged(self, rows: torch.Tensor, generation: int) -> torch.Tensor:
         return (self._renewed[rows.cpu()] <= generation).to(rows.device)
 
-    def dump(self) -> dict[str, torch.Tensor]:
-        """Copies, under the stored `KEYS`. With a `max_size`, the next to be evicted come first."""
-        if self.max_size is None:
+    def dump(self, keys: Collection[str] = KEYS) -> dict[str, torch.Tensor]:
+        """Copies, under stored `KEYS`. With a `max_size`, the next to be evicted come first."""
+        if "ids" not in keys and "rows" not in keys:
+            rows = _integers(0)
+        elif self.max_size is None:
             rows = self._taken()
         else:
             rows = recency.oldest(self._nodes, len(self), _LARGEST_COUNT, _integers(0))
         free, renewed = self._free[: self._free_count], self._renewed[: self.length]
-        return dict(zip(KEYS, (self._ids[rows], rows, free.clone(), renewed.clone())))
+        parts = zip(KEYS, (self._ids[rows], rows, free, renewed))
+        return {key: part.clone() for key, part in parts if key in keys}
 
     def restored(self, stored: Mapping[str, torch.Tensor], length: int) -> Index:
         """A new index with these settings, from a `dump` of `length` rows that is not trusted."""

@@ -14,9 +14,10 @@ from emberjit.backends.cpu.tables import buckets
 from emberjit.backends.cpu.tables.rows import DTYPES
 from emberjit.ir import torch_private
 from emberjit.maps._embedding import arguments, ddp, lookups, optimizers
-from emberjit.maps._embedding.changes import changing_state
+from emberjit.maps._embedding.saveables import TableSaveable
 from emberjit.maps._embedding.table import KEYS, OWNER, SEEDS, Initializer, Table
 from emberjit.recorder.table import opaque
+from emberjit.saving._changes import changing_state
 
 _INT64 = torch.iinfo(torch.int64)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -234,6 +235,10 @@ class DynamicEmbedding(nn.Module):
         yield from super().named_parameters(prefix, recurse, remove_duplicate)
         if not recurse and (stand_in := ddp.stand_in_for(self)) is not None:
             yield "stand_in", stand_in
+
+    def saveable_factories(self) -> dict[str, Callable[..., TableSaveable]]:
+        """How `emberjit.Checkpoint` and `emberjit.save` store the table."""
+        return {"table": functools.partial(TableSaveable, self)}
 
     @_uncompiled
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

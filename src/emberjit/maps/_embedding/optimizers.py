@@ -20,11 +20,11 @@ from torch.optim.optimizer import (
 
 from emberjit.ir import torch_private
 from emberjit.maps._embedding import weights
-from emberjit.maps._embedding.changes import changing_state
 from emberjit.maps._embedding.index import Index
 from emberjit.maps._embedding.stretching import stretch
 from emberjit.maps._embedding.table import OWNER, Table
 from emberjit.recorder.table import opaque
+from emberjit.saving._changes import changing_state
 
 # Stored in optimizers' state dicts.
 _GENERATION, _LENGTH = "table_generation", "table_rows"

@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 
 from emberjit.backends.cpu.tables import buckets, recency
 from emberjit.maps._embedding import growth, weights
-from emberjit.maps._embedding.changes import changing_state
 from emberjit.maps._embedding.index import KEYS as INDEX_KEYS
 from emberjit.maps._embedding.index import Index
 from emberjit.maps._embedding.replicas import Action, Replica
 from emberjit.maps._embedding.steps import Step, Ticket
 from emberjit.maps._embedding.stretching import zeros
+from emberjit.saving._changes import changing_state
 
 Initializer = Callable[[torch.Tensor], object]
 
@@ -161,8 +161,8 @@ class Table:
             )
         return result.to("cpu", weight.dtype).contiguous()
 
-    def dump(self) -> dict[str, torch.Tensor]:
-        return self.index.dump() | {"seed": torch.tensor(self.seed, device="cpu")}
+    def dump(self, keys: Collection[str] = KEYS) -> dict[str, torch.Tensor]:
+        return self.index.dump(keys) | {"seed": torch.tensor(self.seed, device="cpu")}
 
     def restore(self, stored: Mapping[str, Any], length: int) -> None:
         """Take over a `dump`, for a weight that has its rows already."""

@@ -1,4 +1,4 @@
-"""The conditions under which a table, or what goes with it, is changed."""
+"""The conditions under which a table is changed, or a checkpoint restored."""
 
 from __future__ import annotations
 
