@@ -11,6 +11,7 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from emberjit.maps import DynamicEmbedding, TensorMap
     from emberjit.report import explain, stats
     from emberjit.runtime.api import disable, jit, reset, seal
+    from emberjit.saving._loading import load
 else:
 
     def __getattr__(name: str) -> object:
@@ -29,6 +30,7 @@ __all__ = [
     "disable",
     "explain",
     "jit",
+    "load",
     "reset",
     "seal",
     "stats",

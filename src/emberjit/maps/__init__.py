@@ -1,5 +1,6 @@
 """Maps whose keys are data: `DynamicEmbedding`, `TensorMap`, and TensorFlow's functions on it."""
 
+from emberjit.maps import _programs  # noqa: F401  (importing declares maps to saved programs)
 from emberjit.maps._embedding import DynamicEmbedding
 from emberjit.maps._functions import (
     empty_tensor_map,

@@ -151,7 +151,8 @@ class Tracer(Machine[Value]):
     def truth(self, value: Value) -> bool:
         if value.fixed or value.loaded:
             return bool(self.fix(value))
-        return self.decide(value, tuple((f.program, f.position) for f in self.frames))
+        place = tuple((f.program, f.position, id(f.globals)) for f in self.frames)
+        return self.decide(value, place)
 
     def decide(self, value: Value, loop: Hashable = None, trips: int | None = None) -> bool:
         """Which bool a value is. One that `loop` has asked too often ends the segment."""

@@ -10,41 +10,35 @@ from typing import Any
 import numpy as np
 import torch
 
-from emberjit.saving._programs import records
+from emberjit.saving._programs import objects, records
 from emberjit.saving._programs.gradients import refuse_gradient
+
+HIDDEN_FRAMES = True
 
 _OPERATORS = """
 add sub mul truediv floordiv mod pow matmul lshift rshift xor neg pos invert index truth
 eq ne lt le gt ge contains getitem setitem delitem concat
 """
 _BUILTINS = (abs, round, divmod, sum, len, bool, int, float, complex, str, format, tuple, list)
-_KINDS: dict[str, Any] = {
-    "bool": bool,
-    "int": int,
-    "float": float,
-    "complex": complex,
-    "str": str,
-    "tuple": tuple,
-    "list": list,
-    "dict": Mapping,
-    "tensor": torch.Tensor,
-    "array": np.ndarray,
-    "generator": torch.Generator,
-}
+_KINDS: tuple[tuple[str, Any], ...] = (
+    *((cls.__name__, cls) for cls in (bool, int, float, complex, str, tuple, list, dict)),
+    ("array", np.ndarray),
+    ("generator", torch.Generator),
+)
 
 
 def kind_of(value: object) -> str:
-    """One of `_KINDS`, or else "none", "numpy.float32" and the like, or "object"."""
+    """One of `_KINDS` or `objects.KINDS`, "none", "tensor", "numpy.int8" and so on, or "object"."""
     if value is None:
         return "none"
     if isinstance(value, torch.Tensor):
         return "tensor"
     if isinstance(value, np.generic):
         return "numpy." + value.dtype.name
-    for name in _KINDS:
-        if isinstance(value, _KINDS[name]):
+    for name, cls in _KINDS:
+        if isinstance(value, cls):
             return name
-    return "object"
+    return objects.kind_of_object(value) or ("dict" if isinstance(value, Mapping) else "object")
 
 
 def same(value: Any, constant: Any) -> bool:

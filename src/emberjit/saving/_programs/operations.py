@@ -13,7 +13,7 @@ import numpy as np
 from emberjit.ir import torch_private
 from emberjit.ir.arrays import TORCH_DTYPES
 from emberjit.ops.natives import native_of
-from emberjit.saving._programs import allowed, host
+from emberjit.saving._programs import allowed, checked, host, objects
 
 ERRORS: dict[str, type[Exception]] = {
     error.__name__: error
@@ -56,7 +56,7 @@ def _libraries() -> Iterator[tuple[str, Any]]:
 
 @functools.cache
 def _functions() -> dict[str, Callable[..., Any]]:
-    return dict(_libraries()) | host.OPERATIONS
+    return dict(_libraries()) | host.OPERATIONS | objects.OPERATIONS
 
 
 def _identity(function: object) -> int:
@@ -85,4 +85,7 @@ def name_of(function: object) -> str | None:
 
 
 def function_of(name: str) -> Callable[..., Any] | None:
-    return _functions().get(name)
+    """What runs for a name, or None if it is not allowed."""
+    if name not in _functions():
+        return None
+    return checked.CHECKED.get(name) or objects.CHECKED.get(name) or _functions()[name]

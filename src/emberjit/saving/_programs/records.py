@@ -6,12 +6,14 @@ import dataclasses
 import functools
 from collections import OrderedDict
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 
 from emberjit.saving._programs.data import Record
+
+HIDDEN_FRAMES = True
 
 
 class _Fields:
@@ -120,7 +122,7 @@ def field_of(record: Any, name: str, /) -> Any:
     """A field of a structured argument or result. No other attribute can be reached."""
     if isinstance(record, tuple):
         fields = getattr(type(record), "__match_args__", ())
-    elif isinstance(record, type | torch.Tensor | np.ndarray | torch.nn.Module):
+    elif callable(record) or isinstance(record, (torch.Tensor, ModuleType)):
         fields = ()
     else:
         fields = getattr(type(record), "__dataclass_fields__", None) or vars(record)
