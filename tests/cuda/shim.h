@@ -87,3 +87,8 @@ template <class Block> UNCHECKED long shim_call(void (*kernel)(Block), const voi
   if (block) kernel(*(const Block*)block);
   return sizeof(Block);
 }
+
+inline long shim_call(void (*kernel)(), const void* block) {
+  if (block) kernel();
+  return 0;
+}

@@ -1,6 +1,6 @@
 """A kernel's loops as CUDA C.
 
-The function has one parameter, its argument block. Blocks and grids have one dimension, shared
+The function has one parameter, its argument block, unless that is empty. Blocks and grids have one dimension, shared
 memory is static, and nothing has to be set up before a launch. Any number of blocks gives the same
 bits, since each goes on through the rows in strides of the grid. Alignment and remainders are
 tested in the kernel, so there is one function for all addresses and sizes.
@@ -57,8 +57,8 @@ def render(kernel: Kernel) -> Rendered:
     layout, fields = lay_out(kernel), _fields(kernel)
     out = Source()
     out.add(f"struct {_NAME}_block {{ {' '.join(fields)} }};")
-    bounds = f"__launch_bounds__({layout.threads})"
-    with out.block(f'extern "C" __global__ void {bounds} {_NAME}(const {_NAME}_block a)'):
+    bounds, parameter = f"__launch_bounds__({layout.threads})", f"const {_NAME}_block a"
+    with out.block(f'extern "C" __global__ void {bounds} {_NAME}({parameter * bool(fields)})'):
         _Emitter(out, rewrite(kernel, layout), layout).emit()
     text = "\n".join(out.lines) + "\n"
     name = f"ember_{layout.scheme}_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
@@ -76,7 +76,7 @@ def _fields(kernel: Kernel) -> list[str]:
             elif isinstance(detail, Position):
                 types |= dict.fromkeys((*detail.strides, detail.offset), "i64")
                 types[detail.base] = "void*"
-    slots = max((key.slot + 1 for key in types if isinstance(key, Argument)), default=1)
+    slots = max((key.slot + 1 for key in types if isinstance(key, Argument)), default=0)
     return [f"{types.get(slot, 'i64')} {slot};" for slot in map(Argument, range(slots))]
 
 
