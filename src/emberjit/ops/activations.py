@@ -13,7 +13,7 @@ from emberjit.ops.arithmetic import clamped
 from emberjit.ops.declarations import New, Outcome, Use, operation, require, whole
 from emberjit.ops.natives import DROPOUTS
 from emberjit.ops.pointwise import TO_FLOAT, pointwise
-from emberjit.ops.values import Scalar, Value, erf, exp, expm1, log1p, minimum, tanh, where
+from emberjit.ops.values import Scalar, Value, erf, exp, expm1, log1p, minimum, number, tanh, where
 
 SELU_ALPHA = 1.6732632423543772848170429916717
 SELU_SCALE = 1.0507009873554804934193349852946
@@ -97,14 +97,19 @@ def celu(x: Value, alpha: float = 1.0) -> Value:
     return where(x < 0, expm1(x * (1 / alpha)) * alpha, x)
 
 
+def _sixth(x: Value, on_gpu: bool) -> Value:
+    """A GPU multiplies by a float32, also in float64."""
+    return x * number(1 / 6, torch.float32).to(x.dtype) if on_gpu else x / 6
+
+
 @pointwise("hardsigmoid")
-def hardsigmoid(x: Value) -> Value:
-    return clamped(x + 3, 0, 6) / 6
+def hardsigmoid(x: Value, *, on_gpu: bool) -> Value:
+    return _sixth(clamped(x + 3, 0, 6), on_gpu)
 
 
 @pointwise("hardswish")
-def hardswish(x: Value) -> Value:
-    return x * clamped(x + 3, 0, 6) / 6
+def hardswish(x: Value, *, on_gpu: bool) -> Value:
+    return _sixth(x * clamped(x + 3, 0, 6), on_gpu)
 
 
 @operation(*DROPOUTS, elementwise=True)

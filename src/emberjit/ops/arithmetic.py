@@ -28,16 +28,18 @@ from emberjit.ops.values import (
     where,
 )
 
+_EITHER = ("x", "other")
 
-def _scaled_sum(x: Value, other: Value, alpha: Scalar, common: torch.dtype) -> Value:
-    require(common not in HALVES and common is not torch.bool)
+
+def _scaled_sum(x: Value, other: Value, alpha: Scalar, common: torch.dtype, on_gpu: bool) -> Value:
+    require((on_gpu or common not in HALVES) and common is not torch.bool)
     return multiply_add(other, alpha, x)
 
 
-@pointwise("add")
-def add(x: Value, other: Value, *, alpha: Scalar = 1, common: torch.dtype) -> Value:
+@pointwise("add", host_numbers=_EITHER)
+def add(x: Value, other: Value, *, alpha: Scalar = 1, common: torch.dtype, on_gpu: bool) -> Value:
     if alpha != 1:
-        return _scaled_sum(x, other, alpha, common)
+        return _scaled_sum(x, other, alpha, common, on_gpu)
     return x | other if common is torch.bool else x + other
 
 
@@ -47,24 +49,24 @@ def _check_negated(use: Use, dtype: torch.dtype, alpha: Operand = 1, **_: Operan
         use.scalar(-alpha, dtype)
 
 
-@pointwise("sub", "subtract", check=_check_negated)
-def sub(x: Value, other: Value, *, alpha: Scalar = 1, common: torch.dtype) -> Value:
-    return x - other if alpha == 1 else _scaled_sum(x, other, -alpha, common)
+@pointwise("sub", "subtract", check=_check_negated, host_numbers=_EITHER)
+def sub(x: Value, other: Value, *, alpha: Scalar = 1, common: torch.dtype, on_gpu: bool) -> Value:
+    return x - other if alpha == 1 else _scaled_sum(x, other, -alpha, common, on_gpu)
 
 
-@pointwise("rsub", check=_check_negated)
-def rsub(x: Value, other: Value, *, alpha: Scalar = 1, common: torch.dtype) -> Value:
-    return other - x if alpha == 1 else _scaled_sum(other, x, -alpha, common)
+@pointwise("rsub", check=_check_negated, host_numbers=_EITHER)
+def rsub(x: Value, other: Value, *, alpha: Scalar = 1, common: torch.dtype, on_gpu: bool) -> Value:
+    return other - x if alpha == 1 else _scaled_sum(other, x, -alpha, common, on_gpu)
 
 
-@pointwise("mul", "multiply", unrounded=True)
+@pointwise("mul", "multiply", unrounded=True, host_numbers=_EITHER)
 def mul(x: Value, other: Value) -> Value:
     return x & other if x.dtype is torch.bool else x * other
 
 
 @pointwise("true_divide", promotes=TO_FLOAT, unrounded=True)
-def true_divide(x: Value, other: Value) -> Value:
-    return x / other
+def true_divide(x: Value, other: Value, *, reciprocal: Value | None = None) -> Value:
+    return x / other if reciprocal is None else x * reciprocal
 
 
 def _check_divisor(use: Use, dtype: torch.dtype, other: Operand, **_: Operand) -> None:
@@ -81,7 +83,8 @@ def _has_other_sign(remainder: Value, divisor: Value) -> Value:
 
 
 @pointwise("floor_divide", halves=False, check=_check_divisor)
-def floor_divide(x: Value, other: Value) -> Value:
+def floor_divide(x: Value, other: Value, *, reciprocal: Value | None = None) -> Value:
+    require(reciprocal is None)  # that one is worked out in float32
     left = apply("rem", x, other)
     if not x.is_float:
         return apply("quot", x, other) - _has_other_sign(left, other).to(x.dtype)
@@ -95,7 +98,8 @@ def floor_divide(x: Value, other: Value) -> Value:
 
 
 @pointwise(halves=False, check=_check_divisor)
-def truncated_divide(x: Value, other: Value) -> Value:
+def truncated_divide(x: Value, other: Value, *, reciprocal: Value | None = None) -> Value:
+    require(reciprocal is None)  # that one is worked out in float32
     return trunc(x / other) if x.is_float else apply("quot", x, other)
 
 
@@ -117,17 +121,21 @@ def fmod(x: Value, other: Value) -> Value:
 
 
 @pointwise("addcmul")
-def addcmul(x: Value, tensor1: Value, tensor2: Value, *, value: Scalar = 1) -> Value:
+def addcmul(x: Value, tensor1: Value, tensor2: Value, *, value: Scalar = 1, on_gpu: bool) -> Value:
     require(x.dtype is not torch.bool)
+    if on_gpu and value != 1:
+        return multiply_add(value, tensor1 * tensor2, x)
     return multiply_add(tensor1 if value == 1 else tensor1 * value, tensor2, x)
 
 
 @pointwise("addcdiv")
-def addcdiv(x: Value, tensor1: Value, tensor2: Value, *, value: Scalar = 1) -> Value:
+def addcdiv(x: Value, tensor1: Value, tensor2: Value, *, value: Scalar = 1, on_gpu: bool) -> Value:
+    if on_gpu:
+        return multiply_add(value, tensor1 / tensor2, x)
     return x + (tensor1 if value == 1 else tensor1 * value) / tensor2
 
 
-@pointwise("lerp", promotes=FIRST, halves=False)
+@pointwise("lerp", promotes=FIRST, halves=False, host_numbers=("weight",))
 def lerp(x: Value, end: Value, weight: Value) -> Value:
     # Rounding to the dtype decides only for a weight very close to a half.
     if weight.constant is not None and abs(weight.constant) < 0.49:

@@ -34,23 +34,25 @@ def _picked(
     use.fallible = True
 
     def formula() -> Value:
-        require(x.dtype in (torch.float32, torch.float64) and 0 not in x.sizes)
+        # Only on a GPU does eager add up 16-bit losses in float32.
+        is_widened = x.device.type == "cuda" and weight is None
+        require((x.dtype.itemsize > 2 or is_widened) and 0 not in x.sizes)
         counts = read(target).differs(number(ignored, torch.int64))
         classes = where(counts, read(target), 0)
         indices = [iota(sizes, axis) for axis in range(rank - 1)]
-        losses = -logs().gather([indices[0], classes, *indices[1:]], sizes)
-        shares = counts.to(x.dtype)
+        losses = -logs().gather([indices[0], classes, *indices[1:]], sizes).widen()
+        shares = counts.to(losses.dtype)
         if weight is not None:
             shares = where(counts, read(weight).gather([classes], sizes), 0)
             losses = losses * shares
         losses = where(counts, losses, 0)
         if kind == NONE:
-            return losses
+            return losses.to(x.dtype)
         # Eager's sums start at a positive zero.
         total, share = (
             v.reduce("add", range(rank - 1)).arrange(()) + 0.0 for v in (losses, shares)
         )
-        return total / share if kind == MEAN else total
+        return (total / share if kind == MEAN else total).to(x.dtype)
 
     return New(sizes if kind == NONE else (), formula)
 

@@ -4,6 +4,8 @@ A formula's annotations say how it takes each argument. A `Value` is a tensor or
 takes part in promotion, and a `Mask` is a boolean tensor that does not. A `Scalar` is a number
 that is only converted, and anything else is a constant option.
 Operands arrive rounded to the common dtype and then widened, and the result is rounded again.
+A formula may also ask for the `common` dtype, and whether it is `on_gpu`, where some of eager's
+kernels round in other places.
 """
 
 from __future__ import annotations
@@ -32,6 +34,7 @@ class Promotion(enum.Enum):
 
 
 COMMON, TO_FLOAT, FIRST = Promotion.COMMON, Promotion.TO_FLOAT, Promotion.FIRST
+_CONTEXT = ("common", "on_gpu", "reciprocal")
 _promote = functools.cache(torch.promote_types)
 
 
@@ -82,12 +85,14 @@ class _Formula:
         unrounded: bool,
         halves: bool,
         check: Callable[..., None] | None,
+        host_numbers: tuple[str, ...],
     ) -> None:
         self.formula = formula
         self.promotes = promotes
         self.unrounded = unrounded
         self.halves = halves
         self.check = check
+        self.host_numbers = host_numbers
         self.kinds = {
             name: annotation.removesuffix(" | None")
             for name, annotation in formula.__annotations__.items()
@@ -98,7 +103,7 @@ class _Formula:
     def __signature__(self) -> inspect.Signature:
         own = inspect.signature(self.formula).parameters.values()
         use = inspect.Parameter("use", inspect.Parameter.POSITIONAL_ONLY)
-        return inspect.Signature([use, *(p for p in own if p.name != "common")])
+        return inspect.Signature([use, *(p for p in own if p.name not in _CONTEXT)])
 
     def __call__(self, use: Use, /, *args: Operand, **keywords: Operand) -> New:
         kinds = self.kinds
@@ -128,13 +133,22 @@ class _Formula:
         return New(use.broadcast(*shapes), lambda: self._lower(given, dtype))
 
     def _lower(self, given: dict[str, Operand], dtype: torch.dtype) -> Value:
-        require(self.halves or dtype not in HALVES)
+        on_gpu = any(type(one) is Tensor and one.device.type == "cuda" for one in given.values())
+        require(self.halves or dtype not in HALVES or (on_gpu and self.host_numbers))
         wide = widened(dtype)
-        inputs: dict[str, Any] = {"common": dtype} if "common" in self.kinds else {}
+        context = {"common": dtype, "on_gpu": on_gpu}
+        inputs: dict[str, Any] = {name: context[name] for name in context if name in self.kinds}
+        divides = on_gpu and "reciprocal" in self.kinds and dtype.is_floating_point
+        if divides and _is_on_host(given["other"]):
+            inputs["reciprocal"] = _reciprocal(given["other"], wide)
         for name, value in given.items():
             kind = self.kinds[name]
             if kind == "Value":
-                exact = self.unrounded and name == "other" and wide is not dtype and _is_one(value)
+                if on_gpu:
+                    exact = name in self.host_numbers and _is_on_host(value)
+                else:
+                    is_narrow = self.unrounded and wide is not dtype
+                    exact = is_narrow and name == "other" and _is_one(value)
                 inputs[name] = operand_value(value, wide if exact else dtype).to(wide)
             elif kind == "Mask":
                 inputs[name] = read(value)
@@ -144,6 +158,18 @@ class _Formula:
                 )
         result = self.formula(**inputs)
         return result.to(dtype) if result.dtype is wide else result
+
+
+def _is_on_host(operand: Operand) -> bool:
+    return type(operand) is not Tensor or operand.device.type == "cpu"
+
+
+def _reciprocal(operand: Operand, dtype: torch.dtype) -> Value:
+    """Where it is not a normal number, what eager does depends on its version."""
+    if type(operand) in (bool, int, float):
+        require(operand and torch.finfo(dtype).tiny <= abs(1 / operand) <= torch.finfo(dtype).max)
+        return number(1 / operand, dtype)
+    return (1 / operand_value(operand, torch.float64)).to(dtype)
 
 
 def _is_one(operand: Operand) -> bool:
@@ -161,17 +187,22 @@ def pointwise(
     unrounded: bool = False,
     halves: bool = True,
     check: Callable[..., None] | None = None,
+    host_numbers: tuple[str, ...] = (),
 ) -> Callable[[Callable[..., Value]], Operation]:
     """Declare an elementwise operation by its formula.
 
     With `unrounded`, a single number as `other` is not rounded to float16 or bfloat16 first.
     Without `halves`, those types are not lowered, as eager rounds in the middle of the formula.
     `check` gets the use, the common dtype and the operands, and assumes what the call needs in
-    order not to raise. A formula with a parameter `common` gets the common dtype.
+    order not to raise.
+
+    On a GPU it is the `host_numbers` that are not rounded, if they are numbers or on the CPU, and
+    such a formula is rounded only at its end. Eager divides by such an `other` by multiplying with
+    its `reciprocal`, which a formula with that parameter then gets.
     """
 
     def declare(formula: Callable[..., Value]) -> Operation:
-        rule = _Formula(formula, promotes, unrounded, halves, check)
+        rule = _Formula(formula, promotes, unrounded, halves, check, host_numbers)
         return operation(*names, elementwise=True)(rule)
 
     return declare

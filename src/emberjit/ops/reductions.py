@@ -13,7 +13,7 @@ from emberjit.ir.tensors import Tensor
 from emberjit.ops import arithmetic
 from emberjit.ops.declarations import New, Use, operation, require
 from emberjit.ops.layouts import numel
-from emberjit.ops.values import HALVES, Value, exp, iota, is_nan, log, read, sqrt, where
+from emberjit.ops.values import HALVES, Value, exp, iota, is_nan, log, read, sqrt, where, widened
 
 
 class Reduction:
@@ -172,13 +172,15 @@ def _declare_spread(name: str, finish: Callable[[Value], Value], with_mean: bool
             use.fallible = True  # it warns
             return [over.of(None)] * (1 + with_mean)
 
-        # Eager accumulates in float64, where the squares of large values do not overflow.
+        # On the CPU, eager accumulates in float64, where squares of large values do not overflow.
+        wide = widened(over.dtype) if x.device.type == "cuda" else torch.float64
+
         def deviation(v: Value) -> Value:
-            v = v.to(torch.float64)
+            v = v.to(wide)
             centred = v - over.mean(v)
             return finish(over.total(centred * centred) / (over.count - int(lost)))
 
-        centre = over.of(lambda v: over.mean(v.to(torch.float64)))
+        centre = over.of(lambda v: over.mean(v.to(wide)))
         return [over.of(deviation), centre][: 1 + with_mean]
 
 
