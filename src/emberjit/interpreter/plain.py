@@ -9,14 +9,15 @@ from __future__ import annotations
 import inspect
 import operator
 import sys
-from collections.abc import Generator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
 from types import BuiltinFunctionType, CellType
 from typing import Any
 
 from emberjit.bytecode import Program
 from emberjit.bytecode.primitives import LAZY_IMPORT, MISSING, reraise
-from emberjit.interpreter import stubs
+from emberjit.interpreter import hot_loops, stubs
 from emberjit.interpreter.frames import EMPTY, Frame, Status
 from emberjit.interpreter.instructions import INSTRUCTIONS
 from emberjit.interpreter.machine import Machine, Raised
@@ -24,6 +25,9 @@ from emberjit.interpreter.machine import Machine, Raised
 FRAME_READERS = (sys._getframe, eval, exec, dir, breakpoint)
 _FRAME_READERS = frozenset(map(id, FRAME_READERS))
 
+_OF_THE_FRAME = _FRAME_READERS | frozenset(map(id, (super, locals, vars)))
+# After so many trips, a loop is worth compiling.
+_TRIPS_BEFORE_COMPILING = 30
 
 _INERT = {int, float, bool, type(MISSING), type(iter(range(0))), type(iter([0])), type(iter(()))}
 _ARITHMETIC = frozenset({next, *(f for f in vars(operator).values() if type(f) is type(next))}) - {
@@ -39,6 +43,7 @@ class PlainMachine(Machine[Any]):
     def __init__(self, frames: list[Frame[Any]]) -> None:
         super().__init__(frames)
         self._stubs: dict[tuple[Program, int, int], stubs.Stub] = {}
+        self._trips: Counter[tuple[Program, int]] = Counter()
 
     def run(self, error: BaseException | None = None) -> Any:
         """Run to the end, starting with `error` if one is given."""
@@ -63,6 +68,18 @@ class PlainMachine(Machine[Any]):
             reraise(vars(self).pop("error"))
         return self.result
 
+    def jump(self, frame: Frame[Any], target: int) -> None:
+        end, frame.position = frame.position, target
+        if target < end:
+            self._trips[frame.program, end] += 1
+            if self._trips[frame.program, end] > _TRIPS_BEFORE_COMPILING:
+                self.run_compiled(frame, end)
+
+    def run_compiled(self, frame: Frame[Any], end: int) -> None:
+        """The loop's own function stands for its frame."""
+        loop = hot_loops.loop_at(frame, end, _OF_THE_FRAME)
+        self._natively(loop, self._shown(), has_frame=not frame.hidden)
+
     def constant(self, value: object) -> Any:
         return value
 
@@ -73,18 +90,27 @@ class PlainMachine(Machine[Any]):
                 args = self.super_arguments(frame)
             elif function is locals or function is vars:
                 return self.variables(frame)
-        shown = [frame for frame in reversed(self.frames) if not frame.hidden]
+        shown = self._shown()
         variables = list(map(self.variables, shown)) if id(function) in _FRAME_READERS else None
+        if not callable(function):
+            return self._natively(partial(_call, function, args, keywords), shown)
+        return self._natively(stubs.bind(function, *args, **keywords), shown, variables)
+
+    def _shown(self) -> list[Frame[Any]]:
+        return [frame for frame in reversed(self.frames) if not frame.hidden]
+
+    def _natively(
+        self,
+        call: Callable[[], Any],
+        shown: list[Frame[Any]],
+        variables: list[dict[str, Any]] | None = None,
+        *,
+        has_frame: bool = False,
+    ) -> Any:
         handled = self.handled(by_caller=False)
         try:
-            return stubs.through(
-                list(map(self._stub, shown)),
-                partial(_call, function, args, keywords)
-                if not callable(function)
-                else stubs.bind(function, *args, **keywords),
-                None if handled is EMPTY else handled,
-                variables,
-            )()
+            frames = list(map(self._stub, shown[has_frame:]))
+            return stubs.through(frames, call, None if handled is EMPTY else handled, variables)()
         except BaseException as error:
             raise _Escaped(stubs.below_stubs(error, len(shown))) from None
 
@@ -135,10 +161,7 @@ class PlainMachine(Machine[Any]):
         return CellType() if content is EMPTY else CellType(content)
 
     def read_cell(self, cell: Any) -> Any:
-        try:
-            return cell.cell_contents
-        except ValueError:
-            return EMPTY
+        return hot_loops.content_of(cell)
 
     def write_cell(self, cell: Any, content: Any) -> None:
         if content is EMPTY:

@@ -50,9 +50,13 @@ def _line_table(first_line: int, span: Span, length: int) -> bytes:
     return first + (long_form + _varints(0) + rest) * (length - 1)
 
 
+def future_flags(program: Program) -> int:
+    return program.flags & _FUTURES
+
+
 def _placed(template: CodeType, program: Program, span: Span) -> CodeType:
     return template.replace(
-        co_flags=template.co_flags & ~_FUTURES | program.flags & _FUTURES,
+        co_flags=template.co_flags & ~_FUTURES | future_flags(program),
         co_filename=program.file,
         co_firstlineno=program.first_line,
         co_name=program.name,
