@@ -40,7 +40,10 @@ class KernelFacts:
 
 @dataclass(frozen=True)
 class SegmentFacts:
-    """`lines` have its tensor calls. `end` is "returns", "raises", or with `cut` the reason."""
+    """One without a `start` begins the call. `lines` have its tensor calls.
+
+    `end` is "returns", "raises", or the reason for its cut.
+    """
 
     number: int
     start: Location | None
@@ -74,10 +77,11 @@ def facts_of(jitted: object) -> Facts:
     dispatcher = dispatcher_of(jitted)
     replays = tuple(dispatcher.replays)
     ticks = sum(kernel.ticks for replay in replays for kernel in tuple(replay.kernels))
+    first = dispatcher.entry.replays if dispatcher.entry else ()
     return Facts(
         dispatcher.name,
         stats(jitted),
-        tuple(_segment(number, replay, ticks) for number, replay in enumerate(replays, 1)),
+        tuple(_segment(n, replay, ticks, replay in first) for n, replay in enumerate(replays, 1)),
         tuple(
             FallbackFacts(text, ADVICE[reason], location)
             for (reason, location), text in tuple(dispatcher.fallbacks.items())
@@ -85,13 +89,13 @@ def facts_of(jitted: object) -> Facts:
     )
 
 
-def _segment(number: int, replay: Replay, ticks: int) -> SegmentFacts:
+def _segment(number: int, replay: Replay, ticks: int, is_first: bool) -> SegmentFacts:
     exit = replay.segment.exit
     calls = [step for step in replay.segment.graph if isinstance(step, Call)]
     ending = {ExitKind.RETURN: "returns", ExitKind.RAISE: "raises"}.get(exit.kind)
     return SegmentFacts(
         number,
-        replay.location,
+        None if is_first else replay.location,
         sum(isinstance(step, Guard) for step in replay.segment.guards),
         len(calls),
         replay.run is not None,

@@ -114,7 +114,8 @@ def _listing(listing: Listing) -> Element:
             rows.append(_tag("tr", _tag("td", colspan="3"), kind="gap"))
         rows += _line(number, line)
     notes = sum(len(line.cuts) + len(line.fallbacks) for line in listing.lines.values())
-    summary = _tag("summary", listing.file, _tag("small", f" {count(notes, 'note')}" * bool(notes)))
+    noted = _tag("small", f" {count(notes, 'note')}" * bool(notes))
+    summary = _tag("summary", PurePath(listing.file).name, noted, title=listing.file)
     table = _tag("div", _tag("table", *rows, kind="source"), kind="wide")
     return _tag("details", summary, table, **({} if listing.is_installed else {"open": ""}))
 
@@ -145,6 +146,7 @@ def _kernel(segment: SegmentFacts, kernel: KernelFacts) -> tuple[Element | str, 
 
 
 def _segment(segment: SegmentFacts) -> tuple[Element | str, ...]:
-    start = _tag("div", _place(segment.start), _tag("small", size_of(segment)))
+    place = _place(segment.start) if segment.start else _tag("div", "the call")
+    start = _tag("div", place, _tag("small", size_of(segment)))
     end = _tag("div", f"{'cut: ' * segment.is_cut}{segment.end}", _place(segment.cut))
     return _badge(segment.number), start, segment.cause or "it was first reached", end

@@ -51,6 +51,6 @@ def stats(jitted: object) -> Stats:
         segments=len(replays),
         cuts=sum(replay.following is not None for replay in replays),
         fallbacks=len(dispatcher.fallbacks),
-        kernels=len({id(kernel.loops) for replay in replays for kernel in replay.kernels}),
+        kernels=len({kernel.loops for replay in replays for kernel in replay.kernels}),
         compile_seconds=dispatcher.compile_seconds,
     )

@@ -42,8 +42,7 @@ def fallback_lines(facts: Facts) -> Iterator[str]:
 
 
 def _segment(segment: SegmentFacts) -> Iterator[str]:
-    start = f" from {segment.start}" if segment.start else ""
-    yield f"segment {segment.number}{start}: {size_of(segment)}"
+    yield f"segment {segment.number} from {segment.start or 'the call'}: {size_of(segment)}"
     if segment.cause is not None:
         yield f"  recorded because {segment.cause}"
     for kernel in segment.kernels:
