@@ -23,6 +23,7 @@ are rounded one at a time, lowest first, and the rest are refitted to absorb eac
     erf  log(erfc(x)) / x + 1               in x, from 0 to where erf rounds to 1
     sin  (sin(x) - x) / x**3                in x**2, for |x| <= pi/4
     cos  (cos(x) - 1 + x**2 / 2) / x**4     in x**2, for |x| <= pi/4
+    atan (atan(x) - x) / x**3               in x**2, for |x| <= tan(pi/8)
 
 `ln2` and `half_pi` are sums of pieces. In `ln2` and `half_pi_unfused`, all but the last piece are
 so short that multiplying them by the reduction's integer is exact.
@@ -88,6 +89,10 @@ def cos(x):
     return x**2, (mp.cos(x) - 1 + x**2 / 2) / x**4, x**4 / mp.cos(x)
 
 
+def atan(x):
+    return x**2, (mp.atan(x) - x) / x**3, x**3 / mp.atan(x)
+
+
 def tables(bits, counts, erf_limit, integer_bits):
     # The intervals have a margin, because a reduction's integer can be off by one near a tie.
     intervals = {
@@ -96,6 +101,7 @@ def tables(bits, counts, erf_limit, integer_bits):
         erf: (0, erf_limit),
         sin: (0, 0.8),
         cos: (0, 0.8),
+        atan: (0, 0.415),
     }
     for (sample, interval), count in zip(intervals.items(), counts):
         yield sample.__name__, fit(sample.__name__, sample, *interval, count, bits)
@@ -107,8 +113,8 @@ def tables(bits, counts, erf_limit, integer_bits):
 def main():
     print(HEADER)
     formats = {
-        "FLOAT32": tables(24, (5, 3, 9, 3, 3), erf_limit=4, integer_bits=11),
-        "FLOAT64": tables(53, (11, 7, 23, 6, 6), erf_limit=6, integer_bits=20),
+        "FLOAT32": tables(24, (5, 3, 9, 3, 3, 5), erf_limit=4, integer_bits=11),
+        "FLOAT64": tables(53, (11, 7, 23, 6, 6, 11), erf_limit=6, integer_bits=20),
     }
     for name, entries in formats.items():
         print(f"\n{name}: dict[str, tuple[float, ...]] = {{")

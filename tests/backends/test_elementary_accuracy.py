@@ -119,3 +119,37 @@ def test_pow_and_atan2(shape, dtype):
 def test_whole_powers_are_exact():
     a, b = torch.cartesian_prod(torch.arange(-10.0, 11), torch.arange(8.0)).t().contiguous()
     assert_identical(run(SHAPES[0], "pow", a, b), (a.long() ** b.long()).float())
+
+
+def test_whole_powers_are_exact_in_float64():
+    pairs = [(a, b) for a in range(-60, 61) for b in range(54) if abs(a) ** b < 2**53]
+    pairs += [(2, b) for b in range(-1074, 1024)] + [(a * a, 0.5) for a in range(999)]
+    a, b = torch.tensor(pairs, dtype=torch.float64).t().contiguous()
+    expected = torch.tensor([float(x**y) for x, y in pairs], dtype=torch.float64)
+    assert_identical(run(SHAPES[0], "pow", a, b), expected)
+
+
+def test_float64_powers_keep_their_digits_up_to_overflow():
+    generator = torch.Generator().manual_seed(0)
+    u, v = torch.rand(2, 900, generator=generator, dtype=torch.float64) * 2 - 1
+    a = torch.cat([(u[:300] * 740).clamp(max=709).exp(), 1 + u[300:600] / 2, 1 + u[600:] * 1e-9])
+    b = v * 750 / a.log()
+    with mpmath.workprec(120):
+        exact = [mpmath.power(x, y) for x, y in zip(a.tolist(), b.tolist())]
+        high = torch.tensor([float(x) for x in exact], dtype=torch.float64)
+        low = high.new_tensor([float(x - y) for x, y in zip(exact, high.tolist())])
+    for shape in SHAPES:
+        assert worst_error(run(shape, "pow", a, b), high, low) <= 1.1, shape
+
+
+@FLOATS
+@every_shape
+def test_fmod_and_atan2_at_every_magnitude(shape, dtype):
+    a, generator = arguments(dtype, 500), torch.Generator().manual_seed(1)
+    wholes = torch.randint(1, 1 << 25, a.shape, generator=generator) >> torch.arange(len(a)) % 25
+    b = torch.cat([a[torch.randperm(len(a), generator=generator)], a / wholes])
+    a, b = (x[b.isfinite() & (b != 0) & a.isfinite().repeat(2)] for x in (a.repeat(2), b))
+    pairs = list(zip(a.tolist(), b.tolist()))
+    assert_identical(run(shape, "rem", a, b), a.new_tensor([math.fmod(*pair) for pair in pairs]))
+    angles = torch.tensor([math.atan2(*pair) for pair in pairs], dtype=torch.float64)
+    assert worst_error(run(shape, "atan2", a, b), angles) <= 2.5

@@ -35,10 +35,12 @@ def log_softmax(use: Use, x: Tensor, dim: Operand, dtype: Operand = None) -> New
     axis, result = use.axis(dim, len(x.sizes)), use.result.dtype
 
     def formula() -> Value:
-        # Along the last axis, eager rounds the sum and its logarithm to a 16-bit result's type.
-        require(result.itemsize > 2 or axis < len(x.sizes) - 1)
+        # Along the last axis on a CPU, eager rounds the sum and its logarithm to the result's type.
+        rounds = axis == len(x.sizes) - 1 and x.device.type == "cpu"
         scores = _shifted(x, axis, result)
-        return (scores - log(exp(scores).reduce("add", (axis,)))).to(result)
+        held = result if rounds else scores.dtype
+        total = exp(scores).reduce("add", (axis,)).to(held).widen()
+        return (scores - log(total).to(held).widen()).to(result)
 
     return New(x.sizes, formula)
 

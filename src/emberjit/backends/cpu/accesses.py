@@ -64,6 +64,14 @@ def pick(x: Register, lanes: range) -> Register:
     return Register(f, x.dtype, len(lanes), name)
 
 
+def joined(first: Register, second: Register) -> Register:
+    """The lanes of two vectors, side by side."""
+    f, count = first.function, 2 * first.lanes
+    order = f"<{count} x i32> {_numbers('i32', range(count))}"
+    name = f.emit(f"shufflevector {first.typed}, {second.typed}, {order}")
+    return Register(f, first.dtype, count, name)
+
+
 def load(f: Function, dtype: torch.dtype, lanes: Lanes, spot: Spot) -> Register:
     count, type_, align = lanes.width, memory_type(dtype, lanes.width), dtype.itemsize
     is_adjacent = count == 1 or (spot.stride == 1 and spot.offsets is None)

@@ -25,19 +25,43 @@ class Accumulators:
         everything = (k for numbers in body.levels[number].values() for k in numbers)
         self.numbers = [k for k in everything if body.instructions[k].operation == "reduce"]
         self.reductions = [body.instructions[k] for k in self.numbers]
-        self.has_float_sum = any(
-            one.detail == "add" and one.dtype.is_floating_point for one in self.reductions
-        )
+        self._float_sums = [
+            k
+            for k, one in enumerate(self.reductions)
+            if one.detail == "add" and one.dtype.is_floating_point
+        ]
+        self._long_sums = [k for k in self._float_sums if self.reductions[k].dtype == torch.float64]
+        self.has_float_sum = bool(self._float_sums)
 
-    def start(self, lanes: int, *, precise: bool = False) -> State:
-        """A `precise` state keeps sums of floats in float64."""
-        state = []
-        for _, dtype, _, operation in self.reductions:
-            if precise and operation == "add" and dtype.is_floating_point:
-                dtype = torch.float64
-            name = constant(_identity(operation, dtype), dtype, lanes)
-            state.append(Register(self.body.f, dtype, lanes, name))
-        return state
+    def start(self, lanes: int) -> State:
+        return [
+            Register(self.body.f, dtype, lanes, constant(_identity(operation, dtype), dtype, lanes))
+            for _, dtype, _, operation in self.reductions
+        ]
+
+    def start_precise(self, lanes: int) -> State:
+        """A state in which sums of floats have twice the digits: float32 ones are in float64, and
+        each float64 one has a further register, at the end, for what its additions have lost."""
+        state, losses = self.start(lanes), []
+        for k in self._float_sums:
+            zero = state[k].named(constant(0, torch.float64, lanes), torch.float64)
+            losses += [zero] * (state[k].dtype == torch.float64)
+            state[k] = zero
+        return state + losses
+
+    def merge_precise(self, state: State, other: State) -> State:
+        totals, losses = self.merge(state, other), []
+        for k, lost in zip(self._long_sums, state[len(totals) :]):
+            taken = totals[k] - state[k]
+            losses.append(lost + ((state[k] - (totals[k] - taken)) + (other[k] - taken)))
+        return totals + losses
+
+    def settle(self, state: State) -> State:
+        """A precise state without its losses. They are NaN once a sum has overflowed."""
+        totals = state[: len(self.reductions)]
+        for k, lost in zip(self._long_sums, state[len(totals) :]):
+            totals[k] = totals[k].replace(lost.compare("ord", lost), totals[k] + lost)
+        return totals
 
     def step(self, state: State) -> State:
         """The state after the body's current values."""

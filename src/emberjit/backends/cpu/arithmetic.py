@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from emberjit.backends.cpu import elementary
+from emberjit.backends.cpu import binary, elementary
 from emberjit.backends.cpu.builder import Function
 from emberjit.backends.cpu.casts import cast, convert
 from emberjit.backends.cpu.registers import (
@@ -172,7 +172,7 @@ _FLOAT: dict[str, Rule] = {
     **_NUMBERS,
     "div": operator.truediv,
     "quot": lambda a, b: (a / b).intrinsic("trunc"),
-    "rem": lambda a, b: elementary.call_per_lane("fmod", a, b),
+    "rem": binary.remainder,
     "maximum": _float_extremum("maximum", Register.at_least),
     "minimum": _float_extremum("minimum", Register.at_most),
     "eq": lambda a, b: a.compare("oeq", b),
@@ -193,6 +193,6 @@ _FLOAT: dict[str, Rule] = {
     "erf": elementary.erf,
     "sin": elementary.sin,
     "cos": elementary.cos,
-    "pow": elementary.power,
-    "atan2": lambda a, b: elementary.call_per_lane("atan2", a, b),
+    "pow": binary.power,
+    "atan2": binary.angle,
 }

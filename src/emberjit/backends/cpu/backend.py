@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from emberjit.backends.cpu import leases, products
+from emberjit.backends.cpu import binary, leases, products
 from emberjit.backends.cpu.cache import KernelCache, cache_for
 from emberjit.backends.cpu.registers import ELEMENTS
 from emberjit.backends.cpu.runner import runner
@@ -37,10 +37,7 @@ class Backend:
         return tensor.plain and tensor.device.type == "cpu" and tensor.dtype in ELEMENTS
 
     def is_slow(self, operation: str, dtype: torch.dtype) -> bool:
-        """These call the C library once for each lane."""
-        if operation == "pow":
-            return dtype == torch.float64
-        return operation in ("rem", "atan2") and dtype.is_floating_point
+        return binary.is_per_lane(operation, dtype, self._cache.target)
 
     def multiplies(self, shape: ProductShape, dtype: torch.dtype) -> bool:
         return dtype == torch.float32 and products.beats_library(shape, self._cache.target)

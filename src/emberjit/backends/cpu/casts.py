@@ -66,8 +66,9 @@ def _from_bfloat16(bits: Register) -> Register:
 
 def _to_bfloat16(x: Register) -> Register:
     bits = x.bits()
-    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    return rounded.replace(x.compare("uno", x), 0x7FC0).convert("trunc", torch.int16)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)).replace(x.compare("uno", x), 0x7FC00000)
+    # With the shift last, LLVM makes one mask of this and of widening the result again.
+    return (rounded >> 16).convert("trunc", torch.int16)
 
 
 def _from_float16(bits: Register) -> Register:

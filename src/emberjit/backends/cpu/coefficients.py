@@ -9,6 +9,7 @@ are rounded one at a time, lowest first, and the rest are refitted to absorb eac
     erf  log(erfc(x)) / x + 1               in x, from 0 to where erf rounds to 1
     sin  (sin(x) - x) / x**3                in x**2, for |x| <= pi/4
     cos  (cos(x) - 1 + x**2 / 2) / x**4     in x**2, for |x| <= pi/4
+    atan (atan(x) - x) / x**3               in x**2, for |x| <= tan(pi/8)
 
 `ln2` and `half_pi` are sums of pieces. In `ln2` and `half_pi_unfused`, all but the last piece are
 so short that multiplying them by the reduction's integer is exact.
@@ -47,6 +48,13 @@ FLOAT32: dict[str, tuple[float, ...]] = {
         0.04166664183139801,
         -0.0013887140667065978,
         2.4414061044808477e-05,
+    ),
+    "atan": (
+        -0.3333331346511841,
+        0.1999838501214981,
+        -0.1424209475517273,
+        0.10584073513746262,
+        -0.06055065616965294,
     ),
     "ln2": (
         0.693115234375,
@@ -128,6 +136,19 @@ FLOAT64: dict[str, tuple[float, ...]] = {
         -2.755731357903588e-07,
         2.087561884695475e-09,
         -1.1354274982911024e-11,
+    ),
+    "atan": (
+        -0.3333333333333319,
+        0.1999999999995202,
+        -0.1428571428002723,
+        0.11111110774586004,
+        -0.09090897493476033,
+        0.07692055382122528,
+        -0.06663047828250102,
+        0.058474719669762684,
+        -0.050373907732159814,
+        0.03801515937135155,
+        -0.017852330455897538,
     ),
     "ln2": (
         0.6931471805601177,

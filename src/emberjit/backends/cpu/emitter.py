@@ -6,8 +6,8 @@ whole row of its own; pointwise kernels are of this kind. A loop's remainder is 
 so every element goes through the same arithmetic wherever it lies.
 
 Hot loops use vectors of two or four times the machine's width, which LLVM splits: that unrolls
-the loop and gives reductions independent accumulators. A long sum of floats runs in blocks of a
-few dozen steps, whose results are added up in float64.
+the loop and gives reductions independent accumulators. A long sum of floats runs in short blocks,
+whose results are added up with twice the digits.
 
 Threads share out *units*: whole rows, or tiles of the last row loop. No reduction spans two units,
 so results do not depend on the number of threads.
@@ -16,6 +16,7 @@ so results do not depend on the number of threads.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 
 from emberjit.backends.cpu import integers, threads
@@ -24,13 +25,15 @@ from emberjit.backends.cpu.accumulators import Accumulators, State, carried, car
 from emberjit.backends.cpu.builder import Function, Module
 from emberjit.backends.cpu.instructions import Arguments, Body
 from emberjit.backends.cpu.integers import Integer
+from emberjit.backends.cpu.prefetching import streams_to_prefetch
 from emberjit.ir import terms
-from emberjit.ir.loops import Kernel, Pass
+from emberjit.ir.loops import Extent, Kernel, Pass
 
 PARALLEL_WORK = 1 << 18  # the cost, summed over elements, that is worth waking other threads for
+LONG_WORK = 1 << 22  # and that repays the time to compile a loop four times as wide
 TILE = 2048  # elements
 TRANSPOSED_TILE = 32
-BLOCK = 32  # steps of a float sum between two visits to its float64 total
+BLOCK = 16  # steps of a float sum between two visits to its precise total
 
 _COSTS = dict.fromkeys(terms.APPROXIMATE, 16) | {"div": 3, "sqrt": 4, "constant": 0, "store": 2}
 
@@ -51,6 +54,15 @@ def emit_kernel(module: Module, name: str, kernel: Kernel) -> None:
 
 def _cost(one: Pass) -> int:
     return sum(_COSTS.get(instruction.operation, 1) for instruction in one.instructions)
+
+
+def _fixed_work(kernel: Kernel) -> int:
+    """The cost of all elements, without the loops whose extents vary."""
+
+    def trips(extents: tuple[Extent, ...]) -> int:
+        return math.prod(extent for extent in extents if isinstance(extent, int))
+
+    return trips(kernel.rows) * sum(trips(one.extents) * _cost(one) for one in kernel.passes)
 
 
 def _transposed_loop(kernel: Kernel) -> int | None:
@@ -75,6 +87,7 @@ class _Layout:
     def __init__(self, f: Function, kernel: Kernel, arguments: Arguments) -> None:
         self.f, self.kernel, self.arguments = f, kernel, arguments
         self.rows = [arguments[extent] for extent in kernel.rows]
+        self.is_long = _fixed_work(kernel) >= LONG_WORK
         self.tile = 1
         self.counts = list(self.rows)
         self.order = list(range(len(self.rows)))  # of the row loops, as units are numbered
@@ -119,6 +132,8 @@ class _Layout:
         if self.kernel.large and cost < 200:
             reduces = any(step.operation == "reduce" for step in steps)
             unroll = 4 if reduces and cost < 12 and isinstance(extent, int) else 2
+        if self.is_long and cost < 400 and self.f.target.vector_registers >= 32:
+            unroll = 4
         if isinstance(extent, int):
             while unroll > 1 and extent % (unroll * lanes) >= lanes and extent < 32 * lanes:
                 unroll //= 2
@@ -137,6 +152,9 @@ class _Emitter:
         self.body = Body(f, kernel)
         self.layout = _Layout(f, kernel, self.body.arguments)
         self.rows = len(kernel.rows)
+        costs = [_cost(one) if one.extents else 0 for one in kernel.passes]
+        self.busiest = costs.index(max(costs))
+        self.streams = streams_to_prefetch(kernel, self.busiest)
 
     def emit(self, begin: Integer, end: Integer) -> None:
         unit = self._across if self.kernel.across else self._along
@@ -202,8 +220,12 @@ class _Emitter:
         block = BLOCK * (wide if body.axis == last else 1)
         is_short = len(extents) == 1 and isinstance(extents[0], int) and extents[0] <= block
         in_blocks = totals.has_float_sum and not is_short
+        merge = totals.merge_precise if in_blocks else totals.merge
 
         def step(state: State) -> State:
+            if number == self.busiest and body.lanes.mask is None:
+                for stream in self.streams:
+                    body.prefetch(*stream)
             body.emit_level(number, last)
             return totals.step(state)
 
@@ -217,7 +239,7 @@ class _Emitter:
         def one_block(state: State) -> State:
             start = body.counters[last]
             stop = integers.least(f, integers.add(f, start, block), extents[-1])
-            return totals.merge(state, run(start, stop))
+            return merge(state, run(start, stop))
 
         def loops(loop: int, state: State) -> State:
             if loop < last:
@@ -229,11 +251,11 @@ class _Emitter:
                 return self._count(loop, 0, extents[loop - self.rows], 1, state, inside)
             if in_blocks and not (isinstance(extents[-1], int) and extents[-1] <= block):
                 return self._count(last, 0, extents[-1], block, state, one_block)
-            return totals.merge(state, run(0, extents[-1]))
+            return merge(state, run(0, extents[-1]))
 
-        if len(extents) == 1 and not in_blocks:
-            return run(0, extents[0])
-        return loops(self.rows, totals.start(lanes, precise=in_blocks))
+        if in_blocks:
+            return totals.settle(loops(self.rows, totals.start_precise(lanes)))
+        return run(0, extents[0]) if len(extents) == 1 else loops(self.rows, totals.start(lanes))
 
     def _count(
         self,

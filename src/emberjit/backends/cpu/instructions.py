@@ -22,6 +22,7 @@ FAILURE_SLOT = -1
 FAILED_CHECK, NO_MEMORY = 1, 2
 
 _EFFECTS = ("store", "reduce", "check")
+_LINE = 64  # bytes
 
 
 def fail(f: Function, reason: int) -> None:
@@ -111,6 +112,16 @@ class Body:
             elif operation != "reduce":
                 varies = self.axis >= 0 and self._loops[number] >> self.axis & 1
                 self.values[number] = self._value(number, self.lanes if varies else SCALAR)
+
+    def prefetch(self, position: Position, dtype: torch.dtype, rows_ahead: int) -> None:
+        """The lines of the current lanes, some rows further on. No address can fault."""
+        f, pointer = self.f, self._spot(position, dtype).pointer
+        ahead = integers.multiply(f, self.arguments[position.strides[self.rows - 1]], rows_ahead)
+        for lane in range(0, self.lanes.width, _LINE // dtype.itemsize):
+            offset = integers.add(f, ahead, lane)
+            line = f.emit(f"getelementptr {memory_type(dtype)}, ptr {pointer}, i64 {offset}")
+            hints = [("i32", "0"), ("i32", "2"), ("i32", "1")]
+            f.call("void", "llvm.prefetch.p0", [("ptr", line), *hints])
 
     def spread(self, number: int, count: int | None = None) -> Register:
         """An instruction's value in all lanes."""
