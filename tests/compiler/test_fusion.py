@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from planning import Compiled, Varying, agree
 from torch import randn
 
+from emberjit.backends.cpu.target import runnable_targets
+
 both = pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
 
 
@@ -136,9 +138,10 @@ def test_lone_operations_that_kernels_do_more_quickly_are_lowered():
         agree(lone, randn(80, 80), launches=1)
 
 
-def test_large_operation_without_vector_code_stays_torchs():
-    compiled = agree(lambda x: torch.atan2(x * 2 + 1, x), randn(5000), launches=1)
-    assert compiled.torch_calls == ["atan2"]
+@pytest.mark.parametrize("target", runnable_targets(), ids=str)
+def test_large_operation_stays_torchs_only_without_vector_code(target):
+    compiled = agree(lambda x: torch.fmod(x * 2 + 1, x), randn(5000), launches=1, target=target)
+    assert compiled.torch_calls == ([] if target.has_fma else ["fmod"])
 
 
 def test_equal_layers_share_one_kernel():

@@ -1,5 +1,7 @@
 """The emitted loops: every width and remainder, long sums, threads and other machines."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -60,12 +62,40 @@ def test_masked_lanes_do_not_reach_reductions(target):
     agree(extremes, torch.rand(3, 11) + 0.5, target=target)
 
 
-@pytest.mark.parametrize("shape, axes", [((4_000_003,), 0), ((9, 200_003), 1), ((200_003, 9), 0)])
-def test_long_sums_are_within_two_roundings(shape, axes):
+def errors_in_ulp(sums, terms, axis):
+    if terms.dtype == torch.float32:
+        errors = sums - terms.double().sum(axis)
+    else:
+        rows = torch.cat([terms, -sums.unsqueeze(axis)], axis).movedim(axis, -1)
+        errors = sums.new_tensor(
+            [math.fsum(row) for row in rows.reshape(-1, rows.shape[-1]).tolist()]
+        )
+    return errors.abs() / (torch.nextafter(sums, sums * 2) - sums)
+
+
+@pytest.mark.parametrize("shape, axis", [((4_000_003,), 0), ((9, 200_003), 1), ((200_003, 9), 0)])
+def test_long_sums_are_within_one_rounding(shape, axis):
     x = torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 0.01 + 1
-    exact = (x * 0.1).double().sum(axes)
-    ours = agree(lambda x: (x * 0.1).sum(axes), x)(x)
-    assert (ours - exact).abs().max() <= 2 * exact.max() * torch.finfo(torch.float32).eps
+    ours = agree(lambda x: (x * 0.1).sum(axis), x)(x)
+    assert errors_in_ulp(ours, x * 0.1, axis).max() <= 0.75
+
+
+@each_width
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "shape, axis", [((400, 500), 1), ((64, 5000), 1), ((500, 100), 0), ((1100, 300), 0)]
+)
+def test_sums_are_no_less_accurate_than_eagers(target, dtype, shape, axis):
+    x = torch.rand(shape, dtype=dtype, generator=torch.Generator().manual_seed(0)) + 1
+    ours = agree(lambda x: (x * 0.1).sum(axis), x, target=target)(x)
+    mine, eagers = (errors_in_ulp(sums, x * 0.1, axis) for sums in (ours, (x * 0.1).sum(axis)))
+    assert mine.mean() <= eagers.mean()
+
+
+def test_long_sums_keep_infinities_and_nans():
+    x = torch.ones(4, 3000, dtype=torch.float64)
+    x[0, 5], x[1, 7], x[2, :2], x[3, 9] = math.inf, math.nan, 1.7e308, -math.inf
+    agree(lambda x: ((x * 1).sum(1), (x.t().contiguous() * 1).sum(0)), x, exact=True)
 
 
 def test_results_do_not_depend_on_the_number_of_threads():

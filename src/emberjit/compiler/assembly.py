@@ -137,7 +137,7 @@ class _Merger:
             elif task.reduction is None:
                 self._store(target, result)
             else:
-                total = self._emit(Instruction("reduce", target.dtype, (result,), task.reduction))
+                total = self._once(Instruction("reduce", target.dtype, (result,), task.reduction))
                 reduced.append((target._replace(strides=target.strides[: self.rows]), total))
         if reduced:
             self._begin((), None)
@@ -172,6 +172,11 @@ class _Merger:
         self.instructions.append(instruction)
         return len(self.instructions) - 1
 
+    def _once(self, instruction: Instruction) -> int:
+        if instruction not in self._computed:
+            self._computed[instruction] = self._emit(instruction)
+        return self._computed[instruction]
+
     def _add(self, task: Task) -> int:
         numbers: list[int] = []
         for operation, dtype, operands, detail in task.instructions:
@@ -181,9 +186,7 @@ class _Merger:
             if operation == "load":
                 numbers.append(self._load(instruction, detail))
                 continue
-            if instruction not in self._computed:
-                self._computed[instruction] = self._emit(instruction)
-            numbers.append(self._computed[instruction])
+            numbers.append(self._once(instruction))
         return numbers[task.result]
 
     def _load(self, instruction: Instruction, access: Access) -> int:

@@ -28,7 +28,10 @@ from emberjit.ir.terms import Term
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """A term with its operands. The fields from `demand` on are filled in by `storage`."""
+    """A term with its operands. The fields from `demand` on are filled in by `storage`.
+
+    `corners` are those of the windows through which it is read.
+    """
 
     term: Term
     operands: tuple[Value, ...]
@@ -38,6 +41,7 @@ class Value:
     layout: tuple[Size, ...] | None = None
     demand: float = 0
     window: Window | None = None
+    corners: frozenset[tuple[Size, ...]] = frozenset()
     cost: int = 0
     depth: int = 0
     traffic: int = 0

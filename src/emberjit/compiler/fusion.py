@@ -25,6 +25,7 @@ from emberjit.ir.sizes import Size, hint
 MAX_TASKS = 16
 MAX_INSTRUCTIONS = 400
 MAX_ACCESSES = 48
+TIED = 1 << 12  # elements, up to which sharing anything at all is a reason to share a kernel
 LOOK_BACK = 4  # kernels that a task tries to join
 
 
@@ -55,8 +56,8 @@ def fuse(tasks: Sequence[Task], tuning: Tuning) -> list[Group]:
             earliest = max(needed, last_use.get(written, -1), barrier)
         for number in _candidates(earliest, len(groups)):
             group = groups[number]
-            if number == needed or (number > last_product and _has_affinity(group, task, read)):
-                joined = _joined(group, task, tuning)
+            if number == needed or (number > last_product and _has_affinity(group, task)):
+                joined = _joined(group, [task], tuning)
                 if joined is not None:
                     groups[number] = joined
                     break
@@ -73,7 +74,30 @@ def fuse(tasks: Sequence[Task], tuning: Tuning) -> list[Group]:
         groups[number].buffers |= read
         for buffer in read:
             last_use[buffer] = max(last_use.get(buffer, -1), number)
-    return groups
+    return _with_feeders(groups, tuning)
+
+
+def _with_feeders(groups: list[Group], tuning: Tuning) -> list[Group]:
+    """Merge neighbours that began as strangers, if a later task needed a large result of each."""
+    merged: list[Group] = []
+    for group in groups:
+        while merged and _feeds(merged[-1], group):
+            joined = _joined(merged[-1], group.tasks, tuning)
+            if joined is None:
+                break
+            joined.buffers = merged.pop().buffers | group.buffers
+            group = joined
+        merged.append(group)
+    return merged
+
+
+def _feeds(first: Group, second: Group) -> bool:
+    if any(task.target.buffer is None for task in first.tasks) and any(
+        task.target.buffer is not None and task.target.buffer.is_input for task in second.tasks
+    ):
+        return False
+    large = {task.target.buffer for task in first.tasks if hint(task.rows) >= SERIAL} - {None}
+    return any(one.buffer in large for task in second.tasks[1:] for one in task.accesses[1:])
 
 
 def _candidates(earliest: int, groups: int) -> Iterator[int]:
@@ -82,28 +106,35 @@ def _candidates(earliest: int, groups: int) -> Iterator[int]:
     yield from reversed(range(max(earliest + 1, groups - LOOK_BACK), groups))
 
 
-def _has_affinity(group: Group, task: Task, read: set[Buffer]) -> bool:
+def _has_affinity(group: Group, task: Task) -> bool:
     """Kernels follow each other at no cost, so strangers stay apart and are compiled once each.
 
     Work on equal rows around reductions is the exception: a later task tends to need both.
     """
     if task.target.buffer is None:
         return False
-    if not read.isdisjoint(group.buffers):
+    # A number that many tasks read, such as the scale of all gradients, does not tie them together.
+    is_long = task.size >= TIED
+    moving = (one for one in task.accesses[1:] if not is_long or any(s != 0 for s in one.strides))
+    if any(one.buffer in group.buffers for one in moving):
         return True
     reduces = any(other.reduction for other in group.tasks)
     return reduces and task.reduction is not None and task.size >= SERIAL
 
 
-def _joined(group: Group, task: Task, tuning: Tuning) -> Group | None:
-    tasks = [*group.tasks, task]
+def _joined(group: Group, further: list[Task], tuning: Tuning) -> Group | None:
+    tasks = [*group.tasks, *further]
     if (
         len(tasks) > MAX_TASKS
         or sum(len(one.instructions) for one in tasks) > MAX_INSTRUCTIONS
         or sum(len(one.accesses) for one in tasks) > MAX_ACCESSES
-        or any(one.limit is not None or one.reduction == PRODUCT for one in tasks)
+        or any(one.reduction == PRODUCT for one in tasks)
     ):
         return None
+    if any(one.limit is not None for one in tasks):
+        # Chunked reductions write only temporaries of their own, which none of the others reads.
+        kinds = {(one.limit, one.extents, one.kept, one.reduces_columns) for one in tasks}
+        return Group(tasks, group.rows, [tasks], group.buffers) if len(kinds) == 1 else None
     total = _number_of_rows(tasks, tuning)
     if total is None:
         return None

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from emberjit.compiler.dataflow import Dataflow, Kept, Written
 from emberjit.compiler.fusion import Group, fuse
+from emberjit.compiler.stencils import rewrite_stencils
 from emberjit.compiler.tasks import Buffer, Task
 from emberjit.compiler.tuning import Tuning
 from emberjit.ir.nodes import Guard, Node, Step
@@ -74,11 +75,11 @@ def schedule(
             waiting.writes.add(flow.buffers[event.tensor.memory])
         else:
             if waiting.writes and waiting.blocks(event, flow):
-                order.append(Batch(fuse(waiting.tasks, tuning), waiting.written))
+                order.append(Batch(fuse(rewrite_stencils(waiting.tasks), tuning), waiting.written))
                 waiting = _Waiting()
             order.append(event)
     if waiting.writes:
-        order.append(Batch(fuse(waiting.tasks, tuning), waiting.written))
+        order.append(Batch(fuse(rewrite_stencils(waiting.tasks), tuning), waiting.written))
     return order
 
 

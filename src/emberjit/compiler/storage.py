@@ -26,6 +26,8 @@ from emberjit.ir.sizes import Size
 UNROLLED = 4  # a reduction over at most this many elements is pointwise arithmetic
 CHEAP = 3  # the cost up to which recomputing beats storing and loading
 NEGLIGIBLE = 2048  # repeated work that is not worth compiling another kernel to save
+UNCACHED = 1 << 22  # bytes of a temporary that leaves the caches before it is read
+ROUND_TRIP = 24  # the cost of storing and loading an element of one
 MAX_COST = 160
 MAX_DEPTH = 60
 _COSTS = dict.fromkeys(terms.APPROXIMATE, 12) | {"div": 3, "sqrt": 4, "quot": 8, "rem": 8}
@@ -105,6 +107,8 @@ def _pass_demand_on(value: Value) -> None:
         if not version.stored and version.view is not None:
             value.window = window(term.tensor, version.view)
             version.stored = value.window is None
+            if value.window is not None and version.value is not None:
+                version.value.corners |= {value.window.corner}
     elif isinstance(term, terms.Arrange):
         value.operands[0].demand += value.demand
     elif isinstance(term, terms.Reduce | terms.Concatenate):
@@ -174,6 +178,9 @@ def _weigh(value: Value) -> None:
 def _is_worth_keeping(value: Value, size: int) -> bool:
     if size == 1 and not value.traffic and value.cost < _COSTS["exp"]:
         return False  # arithmetic on numbers leaves the loop, where a place would tie kernels to it
+    # No kernel can pass a value in registers to a stencil, which reads it at several offsets.
+    if len(value.corners) > 1 and size * value.term.dtype.itemsize >= UNCACHED:
+        return (value.demand - size) * (value.cost + value.traffic / size) > ROUND_TRIP * size
     if value.cost <= CHEAP:
         return value.traffic >= 2 * size and size > 1
     is_broadcast = value.demand >= 4 * size
