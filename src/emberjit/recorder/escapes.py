@@ -335,15 +335,15 @@ def _partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> 
     return made
 
 
-def _bound(descriptor: Any, instance: object) -> Any:
+def bound(descriptor: Any, instance: object) -> Any:
     return descriptor.__get__(instance, type(instance))
 
 
 _SPECIAL: dict[type, tuple[Callable[..., Any], tuple[str, ...]]] = {
     types.FunctionType: (_function, ("__code__", "__globals__", "__closure__")),
     functools.partial: (_partial, ("func", "args", "keywords")),
-    types.BuiltinMethodType: (_bound, ("__func__", "__self__")),
-    types.MethodWrapperType: (_bound, ("__func__", "__self__")),
+    types.BuiltinMethodType: (bound, ("__func__", "__self__")),
+    types.MethodWrapperType: (bound, ("__func__", "__self__")),
     DequeIterator: (DequeIterator, ("deque", "position")),
     contextvars.Token: (token_for, ("variable", "value", "used")),
 }

@@ -130,9 +130,11 @@ def _abandon(recorder: Recorder, reason: Fallback | None) -> Abandoned:
     )
 
 
-def _bind(builder: Builder, call: NativeCall) -> Operand:
+def _bind(builder: Builder, call: NativeCall, witness: Any) -> Operand:
     keywords = {name: builder.operand(value) for name, value in call.keywords.items()}
-    function, args = builder.operand(call.function), map(builder.operand, call.args)
+    function, args = builder.operand(call.function), list(map(builder.operand, call.args))
+    if witness is not None:
+        builder.step(witness.before_call, function, *args, **keywords)
     return builder.step(stubs.bind, operator.call, function, *args, **keywords)
 
 
@@ -150,7 +152,8 @@ def _finish(recorder: Recorder) -> tuple[Builder, Segment, Sequence[Hashable]]:
         exit = Exit(ExitKind.CONTINUE, tuple(slots), snapshot, reason=recorder.cut.value)
     else:
         shown = [frame for frame in reversed(frames) if not frame.hidden]
-        bound, handled = _bind(builder, call), recorder.handled(by_caller=False)
+        bound = _bind(builder, call, recorder.lessons.witness)
+        handled = recorder.handled(by_caller=False)
         handled = builder.operand(NONE if handled is EMPTY else handled)
         variables = None
         if any(call.function.real is reader for reader in plain.FRAME_READERS):

@@ -82,7 +82,7 @@ def cached(wrapper: object, names: tuple[str, ...], *values: Any) -> Any:
     return found
 
 
-def _count_hit(wrapper: Callable[..., Any], args: Any, keywords: Any) -> None:
+def count_hit(wrapper: Callable[..., Any], args: Any, keywords: Any) -> None:
     wrapper(*args, **keywords)
 
 
@@ -115,5 +115,5 @@ def call_cached(tracer: Tracer, wrapper: Value, /, *args: Value, **keywords: Val
     # A miss is guarded too, so that the hits that follow it get a segment with no cut.
     if tracer.is_object(result, UNCACHED):
         raise Unmodelled
-    tracer.effects.append((_count_hit, (wrapper, new_tuple(args), new_dict(keywords))))
+    tracer.effects.append((count_hit, (wrapper, new_tuple(args), new_dict(keywords))))
     return result

@@ -60,6 +60,11 @@ def has_keys(mapping: Mapping[Any, Any], keys: tuple[Any, ...]) -> bool:
     return True
 
 
+def in_order(mapping: Mapping[Any, Any], keys: tuple[Any, ...]) -> bool:
+    """Whether it has these keys in this order, among others."""
+    return [key for key in mapping if key in keys] == list(keys)
+
+
 def keys_of(mapping: Mapping[Any, Any]) -> tuple[Any, ...]:
     return tuple(mapping.keys())
 
@@ -108,6 +113,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "kind": kind_of,
     "same": same,
     "has_keys": has_keys,
+    "in_order": in_order,
     "keys": keys_of,
     "dict": make_dict,
     "append": list.append,

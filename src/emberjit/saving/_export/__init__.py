@@ -1,0 +1,1 @@
+"""From recorded segments to a stored program. `docs/architecture.md` explains how."""
