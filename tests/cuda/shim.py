@@ -98,6 +98,9 @@ class Module:
         self._library = library = _build(text, _KERNELS, ctypes.RTLD_LOCAL)
         library.shim_shared_start.restype = library.shim_shared_stop.restype = ctypes.c_long
 
+    def block_size(self, name) -> int:
+        return self._library[f"enter_{name}"](None)
+
     def launch(self, name, blocks, threads, block, regions=None) -> Traffic:
         """`regions` has the address and the bytes of all the memory that the kernel may touch.
 

@@ -19,7 +19,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from suites.tensor_comparison import Tally, chosen, compare, duplicate, suite_options, tensors_in
+from suites.tensor_comparison import (
+    Setting,
+    Tally,
+    chosen,
+    compare,
+    duplicate,
+    suite_options,
+    tensors_in,
+)
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -137,7 +145,7 @@ def _overridden(by_mode: bool, function: Callable[..., Any]) -> Callable[..., An
 
 
 def _trials(info: Any, dtype: torch.dtype, count: int) -> Iterator[Trial]:
-    samples = info.sample_inputs("cpu", dtype, set_seed=False)
+    samples = info.sample_inputs(Setting.device, dtype, set_seed=False)
     for number, sample in enumerate(itertools.islice(samples, CONSIDERED if count else None)):
         yield Trial(f"sample {number}", (sample.input, sample.args, sample.kwargs))
         try:
@@ -151,7 +159,8 @@ def _in_quarters(trial: Trial) -> Trial:
     args = duplicate(trial.args)
     for tensor in tensors_in(args):
         if tensor.is_floating_point() and tensor.layout is torch.strided:
-            memory = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+            memory = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+            memory.set_(tensor.untyped_storage())
             memory.mul_(4).round_().div_(4)
     return Trial(trial.label, args)
 
@@ -181,14 +190,15 @@ def run_operation(
 ) -> None:
     """`count` trials for each dtype and of the errors, in one setting each; 0 for all in all."""
     chance = random.Random(f"{name} {seed}")
-    supported = sorted(info.supported_dtypes("cpu"), key=str)
+    supported = sorted(info.supported_dtypes(Setting.device), key=str)
     dtypes = [dtype for dtype in DTYPES if dtype in supported] or supported[:1]
     with warnings.catch_warnings(action="ignore"):
         torch.default_generator.manual_seed(seed)
         groups = {str(d): list(_trials(info, d, count)) for d in dtypes[: 1 if overridden else 4]}
         if info.name in SUMS_OF_PRODUCTS:
             groups = {key: list(map(_in_quarters, trials)) for key, trials in groups.items()}
-        groups["errors"] = _error_trials(info)
+        # On a GPU many errors are assertions, after which nothing more can run.
+        groups["errors"] = _error_trials(info) if Setting.device == "cpu" else []
     variants = {"": info.op, " method": info.method_variant, " in place": info.inplace_variant}
     variants = {kind: operation for kind, operation in variants.items() if operation is not None}
     for group, trials in groups.items():

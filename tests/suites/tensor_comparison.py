@@ -20,11 +20,18 @@ from emberjit.runtime.errors import Refusal
 MOST_CALLS = 5
 
 
+class Setting:
+    """Where arguments are put, and how many calls on them must replay."""
+
+    device = "cpu"
+    replays = 1
+
+
 class Mismatch(AssertionError):
     pass
 
 
-def duplicate(tree: Any) -> Any:
+def duplicate(tree: Any, device: str | None = None) -> Any:
     """A copy that keeps strides, offsets, identity and shared memory."""
     storages: dict[int, torch.UntypedStorage] = {}
     copies: dict[int, Any] = {}
@@ -33,8 +40,10 @@ def duplicate(tree: Any) -> Any:
         if original.layout is not torch.strided or original.is_quantized or original.is_meta:
             return original.detach().clone()
         storage = original.untyped_storage()
-        storage = storages.setdefault(storage.data_ptr(), storage.clone())
-        made = torch.empty(0, dtype=original.dtype)
+        whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        copied = whole.to(device or whole.device, copy=True).untyped_storage()
+        storage = storages.setdefault(storage.data_ptr(), copied)
+        made = torch.empty(0, dtype=original.dtype, device=storage.device)
         made.set_(storage, original.storage_offset(), original.shape, original.stride())
         made = made.conj() if original.is_conj() else made
         return made.requires_grad_(original.requires_grad)
@@ -74,6 +83,8 @@ def _is_unusual(tensor: torch.Tensor) -> bool:
 def observe(function: Callable[..., Any], args: Sequence[Any], seed: int) -> dict[str, Any]:
     """The result or the error, the arguments afterwards, and the state of the random stream."""
     torch.default_generator.manual_seed(seed)
+    if Setting.device == "cuda":
+        torch.cuda.manual_seed(seed)
     given = tensors_in(args)
     try:
         result = function(*args)
@@ -89,7 +100,9 @@ def observe(function: Callable[..., Any], args: Sequence[Any], seed: int) -> dic
         "seen": snapshot(_shown({"result": result, "args": args})).tree,
         "offsets": [tensor.storage_offset() for tensor in strided],
         "versions": [t._version for t in (*given, *views) if not t.is_inference()],
-        "next draw": torch.randint(1 << 62, ()).item(),
+        "next draws": [
+            torch.randint(1 << 62, (), device=d).item() for d in ("cpu", Setting.device)
+        ],
         "grad mode": torch.is_grad_enabled(),
     }
 
@@ -119,14 +132,16 @@ def compare(
     """Call until a call replays, and say whether one did. `through` wraps both functions."""
     with warnings.catch_warnings(action="ignore"):
         expected = observe(through(plain), duplicate(args), seed=0)
-        for number in range(MOST_CALLS):
+        replays = 0
+        for number in range(MOST_CALLS + Setting.replays - 1):
             before = emberjit.stats(jitted).replayed
             actual = observe(through(jitted), duplicate(args), seed=0)
             replayed = emberjit.stats(jitted).replayed > before
             if found := differ(expected, actual):
                 kind = "replay" if replayed else "recording"
                 raise Mismatch(f"call {number + 1}, a {kind}: {' '.join(found.split())}")
-            if replayed:
+            replays += replayed
+            if replays == Setting.replays:
                 return True
     return False
 

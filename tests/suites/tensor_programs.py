@@ -164,7 +164,9 @@ def check_program(program: Program, tally: Tally) -> None:
     tally["programs"] += 1
 
 
-def run_programs(count: int, seed: int, *, shrink: bool = True) -> Tally:
+def run_programs(
+    count: int, seed: int, *, shrink: bool = True, check: Callable[..., None] = check_program
+) -> Tally:
     """Raises for the first program that differs. One that has passed before does not count."""
     passed: set[tuple[str, str]] = set()
     tally, phases = Tally(), [hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * shrink]
@@ -182,7 +184,7 @@ def run_programs(count: int, seed: int, *, shrink: bool = True) -> Tally:
     def agrees(program: Program) -> None:
         identity = source_of(program), str(program.inputs)
         hypothesis.assume(identity not in passed)
-        check_program(program, tally)
+        check(program, tally)
         passed.add(identity)
 
     agrees()

@@ -31,8 +31,8 @@ class Tensor(Node):
 
     `offset` counts elements from the first element of the memory's root. An input has an
     `origin`, the node that yields it. A tensor is `plain` when a kernel may read its bytes: it is
-    on the CPU, and has no lazy sign or conjugation. The stride of a dimension of size 1, and every
-    stride of an empty tensor, means nothing.
+    on a device that has kernels, and has no lazy sign or conjugation. The stride of a dimension of
+    size 1, and every stride of an empty tensor, means nothing.
 
     An `array` is an `ndarray` when the segment runs, and its strides may be negative.
     """
@@ -104,6 +104,7 @@ class Call:
     that pass the guards. `lowering` is for the compiler, from the operation's declaration.
     A call that autograd records has none, and is `tracked` if kernels could take its tensors.
     `grad_scopes` counts the `no_grad` blocks and their like that the segment has opened.
+    One that `enqueues` only puts work on a GPU's stream. `explain` shows a plan's `remark`s.
     """
 
     function: Callable[..., Any]
@@ -119,3 +120,5 @@ class Call:
     lowering: Any = field(default=None, repr=False)
     tracked: Tracked | None = field(default=None, repr=False)
     grad_scopes: int = 0
+    enqueues: bool = False
+    remark: object = field(default=None, repr=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -28,9 +29,9 @@ def operator_overloads(name: str) -> list[tuple[Any, list[torch.Tag]]]:
     return overloads
 
 
-def has_cpu_autocast_rule(schema: Any) -> bool:
+def has_autocast_rule(schema: Any, device_type: str) -> bool:
     name = f"{schema.name}.{schema.overload_name}".rstrip(".")
-    return torch._C._dispatch_has_kernel_for_dispatch_key(name, "AutocastCPU")
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, f"Autocast{device_type.upper()}")
 
 
 # Advances the version counter of each tensor in a sequence, once for each time that it is listed.
@@ -74,6 +75,37 @@ CUDA_DEVICE_COUNT: list[Any] = [torch._C._cuda_getDeviceCount] if torch._C._has_
 CUDA_CAPTURE_QUERY: list[Any] = (
     [torch._C._cuda_isCurrentStreamCapturing] if torch._C._has_cuda else []
 )
+# These too. Until CUDA is in use, a process can be forked freely.
+CUDA_STATE_READERS: list[Any] = [
+    vars(torch._C)[name] for name in ("_cuda_getDevice", "_cuda_isInBadFork") if torch._C._has_cuda
+]
+is_in_bad_fork: Callable[[], bool] = vars(torch.cuda)["_is_in_bad_fork"]
+# A device's index to the `CUstream` of its current stream.
+current_raw_stream: Any = vars(torch._C).get("_cuda_getCurrentRawStream")
+# As `empty_strided_cpu`, on the current GPU.
+empty_strided_cuda: Any = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]
+# What cuBLAS, cuDNN and attention choose their kernels by, besides the precisions of float32.
+CUDA_SETTING_READERS: list[Any] = [
+    vars(torch._C)[f"_get_{name}"]
+    for name in (
+        *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "deterministic_algorithms"),
+        *(f"{kind}_sdp_enabled" for kind in ("flash", "mem_efficient", "math", "cudnn")),
+        *(f"cublas_allow_{kind}_reduced_precision_reduction" for kind in ("fp16", "bf16")),
+        *("cublas_allow_fp16_accumulation", "math_sdp_allow_fp16_bf16_reduction"),
+    )
+]
+
+
+def cuda_library_settings() -> tuple[Any, ...]:
+    """`allow_tf32` is left out: it shows in the precisions, and raises once those are set."""
+    precision = torch._C._get_fp32_precision_getter
+    return (
+        *[read() for read in CUDA_SETTING_READERS],
+        *(precision("cuda", "matmul"), precision("cuda", "conv")),
+        *(torch._C._get_blas_preferred_backend(), *torch._C._get_sdp_priority_order()),
+    )
+
+
 PURE_FUNCTIONS: tuple[Any, ...] = (
     torch._C._is_autocast_available,
     torch._C._infer_size,
@@ -232,7 +264,7 @@ def anchor(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_leaf:
         return tensor
     alias: torch.Tensor = torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
-    alias.data = empty_strided_cpu((0,), (1,), tensor.dtype)
+    alias.data = tensor.new_empty(0)
     return alias
 
 
@@ -258,12 +290,20 @@ def _will_run(node: Any) -> bool:
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether it is dense and on the CPU, with nothing lazy or batched about it."""
-    return bool(torch._C._dispatch_keys(tensor) == _ORDINARY_KEYS)
+    """Whether it is dense and on the CPU or a GPU, with nothing lazy or batched about it."""
+    keys = torch._C._dispatch_keys(tensor)
+    return bool(keys == (_ORDINARY_CUDA_KEYS if tensor.is_cuda else _ORDINARY_KEYS))
 
 
 with torch.inference_mode(False):
     _ORDINARY_KEYS = torch._C._dispatch_keys(empty_strided_cpu((0,), (1,), torch.float32))
+_ORDINARY_CUDA_KEYS = functools.reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name))
+        for name in ("CUDA", "ADInplaceOrView", "AutogradCUDA", "AutocastCUDA")
+    ),
+)
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -73,6 +73,7 @@ def _check_divisor(use: Use, dtype: torch.dtype, other: Operand, **_: Operand) -
     if dtype.is_floating_point:
         return
     if type(other) is Tensor:
+        require(not use.result.is_cuda)  # there a division by zero gives a number of torch's choice
         use.fallible = True
     else:
         require(use.assume.holds(operator.ne, other, 0))

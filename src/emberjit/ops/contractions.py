@@ -27,6 +27,7 @@ def has_full_precision(operation: str) -> bool:
 
 def _require_float32(use: Use, operation: str, *operands: Value) -> None:
     require(all(one.dtype is torch.float32 and 0 not in one.sizes for one in operands))
+    require(use.result.is_cpu)  # a GPU's products are cuBLAS's and cuDNN's, with their TF32
     require(use.result.dtype is torch.float32 and has_full_precision(operation))
     use.assume.conditions.append(Condition(has_full_precision, (operation,)))
 

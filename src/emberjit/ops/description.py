@@ -13,19 +13,21 @@ from typing import Any
 
 import torch
 
-from emberjit.ir.assumptions import Assumptions
+from emberjit.ir import devices
+from emberjit.ir.assumptions import Assumptions, Condition
 from emberjit.ir.nodes import Step
 from emberjit.ir.sizes import Size, hint
 from emberjit.ir.tensors import Call, Tensor, Tracked
 from emberjit.ir.terms import Lowering, Term
-from emberjit.ir.torch_private import share_storage
+from emberjit.ir.torch_private import cuda_library_settings, share_storage
 from emberjit.ops import layouts
 from emberjit.ops.declarations import OPERATIONS, Formula, New, Store, Use, View, require
 from emberjit.ops.effects import is_strided
-from emberjit.ops.natives import Native, Reading, native_of, reading
-from emberjit.ops.observed import Observer, distance_between
+from emberjit.ops.natives import CONVERSIONS, Native, Reading, native_of, reading
+from emberjit.ops.observed import Observer, distance_between, has_layout
 from emberjit.ops.operands import Operands
 from emberjit.ops.pointwise import undeclared_pointwise
+from emberjit.ops.queueing import LAID_OUT_BY_LIBRARIES, only_enqueues
 from emberjit.ops.values import LOWERED_DTYPES, Unsupported
 
 _ONLY_VIEWS = Lowering(())
@@ -54,7 +56,11 @@ def describe(
     if all(_is_unchanged(node, operands.tensors[node]) for node in call.writes):
         singles = any(real.numel() == 1 for real in operands.tensors.values())
         description = _Description(call, native, operands, reals, assumptions)
-        steps = description.complete(reading(native, args, keywords, singles))
+        reads = reading(native, args, keywords, singles)
+        steps = description.complete(reads)
+        if steps is not None and any(one.is_cuda for one in description.involved()):
+            call.enqueues = reads is Reading.NOTHING and only_enqueues(native, call, args, keywords)
+            description.complete_on_gpu()
     if steps is None:
         del assumptions.conditions[start:]
     return steps
@@ -116,6 +122,25 @@ class _Description:
             if not self._take_results(observe=not settled):
                 return None
         return self.observer.steps
+
+    def involved(self) -> list[torch.Tensor]:
+        return [*self.tensors.values(), *(real for real in self.reals if real is not None)]
+
+    def complete_on_gpu(self) -> None:
+        """What else a result depends on there, and which failures are no longer the host's."""
+        call, conditions = self.call, self.assume.conditions
+        made = [one for one in call.results if one is not None and one not in self.tensors]
+        names_device = self.native.name in ("to", "cuda", "type") or "device" in call.keywords
+        if made and names_device and torch.cuda.device_count() > 1:
+            conditions.append(Condition(devices.is_current_gpu, (torch.cuda.current_device(),)))
+        if self.native.family in LAID_OUT_BY_LIBRARIES:
+            conditions.append(Condition(devices.has_cuda_settings, (cuda_library_settings(),)))
+            if self.varies and not self.observer.steps:
+                for result in made:
+                    self.observer.check(has_layout, result, (), result.sizes, result.strides)
+        is_settled = not self.varies or call.lowering is not None
+        if call.enqueues and is_settled and not (call.writes and self._tracks_gradient()):
+            call.fallible = False
 
     def _is_plain_view(self) -> bool:
         """Whether the call only makes views of its one tensor, which then needs no rule."""
@@ -296,8 +321,29 @@ class _Description:
             return False
         if not all(t.plain and t.dtype in LOWERED_DTYPES for t in (*self.tensors, *results)):
             return False
+        tensors = (*self.tensors, *results)
+        if any(tensor.device.type == "cuda" for tensor in tensors):
+            return self._suits_gpu(results)
         autocasting = any(row[:2] == ("cpu", True) for row in call.modes.autocast)
-        return not (self.native.autocasts and autocasting)
+        return not ("cpu" in self.native.autocasts and autocasting)
+
+    def _suits_gpu(self, results: list[Tensor]) -> bool:
+        """All is on one GPU, except that arithmetic takes a CPU tensor of rank 0 as a number."""
+        call, native = self.call, self.native
+        numbers = [t for t in self.tensors if t.device.type == "cpu" and not t.sizes]
+        others = [tensor for tensor in self.tensors if tensor not in numbers]
+        if len({tensor.device for tensor in (*others, *results, *call.writes)}) > 1:
+            return False
+        if numbers and not (native.pointwise and others):
+            return False
+        if call.modes.grad and any(number.requires_grad for number in numbers):
+            return False
+        if not any(row[:2] == ("cuda", True) for row in call.modes.autocast):
+            return True
+        # Where all floats have one type, autocast has cast nothing, here or in an inner call.
+        floats = {t.dtype for t in (*self.tensors, *results) if t.dtype.is_floating_point}
+        is_direct = native.pointwise or native.family in (*CONVERSIONS, *_COPYING)
+        return len(floats) < 2 or (is_direct and "cuda" not in native.autocasts)
 
     def _is_untracked(self) -> bool:
         """Whether a kernel would leave autograd's state as the call does."""
@@ -333,6 +379,7 @@ class _Description:
         return Lowering(tuple(assignments))
 
 
+_COPYING = ("to", "type_as", "copy", "setitem")
 # The operations whose rules know which of their sizes the data decide.
 _READ_THEIR_DATA = ("getitem", "setitem", "nonzero", "argwhere", "masked_select")
 
@@ -357,7 +404,7 @@ def _node(
     offset: Size = 0,
 ) -> Tensor:
     # A view with another dtype is not plain: kernels know a memory by its root's elements.
-    plain = real.is_cpu and not (real.is_conj() or real.is_neg())
+    plain = devices.is_plain(real)
     return Tensor(
         real.dtype,
         real.device,

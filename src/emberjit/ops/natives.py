@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from emberjit.ir import torch_private
+from emberjit.ir.modes import AUTOCAST_DEVICES
 
 _ATEN = "aten::"
 _ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag", "data")
@@ -109,7 +110,7 @@ class Native:
     seeded: bool
     pointwise: bool
     sized_by_data: bool
-    autocasts: bool
+    autocasts: frozenset[str]  # the types of device on which autocast has a rule for it
 
 
 @functools.cache
@@ -160,7 +161,7 @@ def _native(name: str) -> Native | None:
         return replace(found_native, family=_ATEN + name)
     if name in _BINDINGS:
         written = ((0, "input"),) if name == "setitem" else ()
-        return Native(name, name, (), written, False, False, False, False)
+        return Native(name, name, (), written, False, False, False, frozenset())
     if name in _REFUSED:
         return None
     if name.startswith(_REFUSED_PREFIXES) and not name.startswith(_TRUSTED_PREFIXES):
@@ -186,7 +187,12 @@ def _native(name: str) -> Native | None:
         seeded=torch.Tag.nondeterministic_seeded in tags,
         pointwise=torch.Tag.pointwise in tags,
         sized_by_data=torch.Tag.dynamic_output_shape in tags or name in _SIZED_BY_DATA,
-        autocasts=any(torch_private.has_cpu_autocast_rule(schema) for schema, _ in found),
+        autocasts=frozenset(
+            device
+            for device in AUTOCAST_DEVICES
+            for schema, _ in found
+            if torch_private.has_autocast_rule(schema, device)
+        ),
     )
 
 

@@ -21,23 +21,23 @@ _RANDOM, _AUTOGRAD, _TORCH = object(), object(), object()
 SEEDING: set[object] = set()
 
 
-class _Footprint(NamedTuple):
+class Footprint(NamedTuple):
     reads: set[Hashable]
     writes: set[Hashable]
 
-    def meets(self, other: _Footprint) -> bool:
+    def meets(self, other: Footprint) -> bool:
         return not (
             self.writes.isdisjoint(other.reads)
             and self.writes.isdisjoint(other.writes)
             and self.reads.isdisjoint(other.writes)
         )
 
-    def add(self, other: _Footprint) -> None:
+    def add(self, other: Footprint) -> None:
         self.reads.update(other.reads)
         self.writes.update(other.writes)
 
 
-def _footprint(step: Step | Call) -> _Footprint:
+def footprint_of(step: Step | Call) -> Footprint:
     nodes = list(nodes_in((*step.args, *step.keywords.values())))
     tensors = [node for node in nodes if isinstance(node, Tensor)]
     reads: set[Hashable] = {*nodes}
@@ -46,8 +46,8 @@ def _footprint(step: Step | Call) -> _Footprint:
         reads.update(nodes_in((tensor.sizes, tensor.strides, tensor.offset)))
     if isinstance(step, Step):
         if step.function in SEEDING:
-            return _Footprint(reads, {step, _RANDOM})
-        return _Footprint(reads, {step, _TORCH} if step.required and not step.late else {step})
+            return Footprint(reads, {step, _RANDOM})
+        return Footprint(reads, {step, _TORCH} if step.required and not step.late else {step})
     made = [node for node in step.results if node is not None and node not in reads]
     writes: set[Hashable] = {*made, *(tensor.memory for tensor in step.writes)}
     reads.add(_TORCH)
@@ -57,7 +57,7 @@ def _footprint(step: Step | Call) -> _Footprint:
         writes.add(_RANDOM)
     if step.modes.grad and any(tensor.requires_grad for tensor in tensors + made):
         writes.add(_AUTOGRAD)
-    return _Footprint(reads, writes)
+    return Footprint(reads, writes)
 
 
 class Consequences:
@@ -66,25 +66,25 @@ class Consequences:
     def __init__(self, graph: list[Step | Call]) -> None:
         self._graph = graph
         self._seen = len(graph)
-        self._all = _Footprint(set(), set())
+        self._all = Footprint(set(), set())
 
     def start_at(self, call: Call) -> None:
         """The call is about to join the graph."""
         self._catch_up()
-        self._all.add(_footprint(call))
+        self._all.add(footprint_of(call))
 
     def include(self, step: Step | Call) -> bool:
         self._catch_up()
-        return _footprint(step).meets(self._all)
+        return footprint_of(step).meets(self._all)
 
     def _catch_up(self) -> None:
-        for footprint in map(_footprint, self._graph[self._seen :]):
+        for footprint in map(footprint_of, self._graph[self._seen :]):
             if footprint.meets(self._all):
                 self._all.add(footprint)
         self._seen = len(self._graph)
 
 
-def _has_effect(step: Step | Call) -> bool:
+def has_effect(step: Step | Call) -> bool:
     if not isinstance(step, Call):
         return False
     return step.random or any(tensor.memory.root.origin is not None for tensor in step.writes)
@@ -92,16 +92,16 @@ def _has_effect(step: Step | Call) -> bool:
 
 def checks_first(graph: list[Step | Call]) -> list[Step | Call]:
     """The graph with its checks, and only what they depend on, before the writes and draws."""
-    first = next((number for number, step in enumerate(graph) if _has_effect(step)), len(graph))
-    needed = _Footprint(set(), set())
+    first = next((number for number, step in enumerate(graph) if has_effect(step)), len(graph))
+    needed = Footprint(set(), set())
     early: list[Step | Call] = []
     late: list[Step | Call] = []
     spared = False
     for step in reversed(graph[first:]):
-        if is_check(step) or (early and _footprint(step).meets(needed)):
-            needed.add(_footprint(step))
+        if is_check(step) or (early and footprint_of(step).meets(needed)):
+            needed.add(footprint_of(step))
             early.append(step)
         else:
-            spared |= bool(early) and _has_effect(step)
+            spared |= bool(early) and has_effect(step)
             late.append(step)
     return [*graph[:first], *early[::-1], *late[::-1]] if spared else graph

@@ -42,7 +42,8 @@ class KernelFacts:
 class SegmentFacts:
     """One without a `start` begins the call. `lines` have its tensor calls.
 
-    `end` is "returns", "raises", or the reason for its cut.
+    `end` is "returns", "raises", or the reason for its cut. `remarks` say how its work on GPUs is
+    launched.
     """
 
     number: int
@@ -56,6 +57,7 @@ class SegmentFacts:
     is_cut: bool
     end: str
     cut: Location | None
+    remarks: tuple[tuple[str, Location | None], ...]
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ def _segment(number: int, replay: Replay, ticks: int, is_first: bool) -> Segment
         ending is None,
         ending or exit.reason,
         None if ending else exit.location,
+        tuple({(str(call.remark), call.location): None for call in tuple(replay.remarked)}),
     )
 
 

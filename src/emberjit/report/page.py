@@ -64,6 +64,12 @@ def _report(facts: Facts) -> Element:
     kernels.sort(key=lambda pair: -(pair[1].share or 0))
     columns = "Kernel", "Segment", "Launches", "Share of the kernels' time", "Lines"
     parts += _table("Kernels", columns, itertools.starmap(_kernel, kernels))
+    remarks = (
+        (_badge(segment.number), _place(place), remark)
+        for segment in facts.segments
+        for remark, place in segment.remarks
+    )
+    parts += _table("On the GPU", ("Segment", "From", "How it is launched"), remarks)
     rows = map(_segment, facts.segments)
     parts += _table("Recordings", ("Segment", "From", "Recorded because", "Ends"), rows)
     return _tag("div", *parts, kind="emberjit")

@@ -52,6 +52,9 @@ def _segment(segment: SegmentFacts) -> Iterator[str]:
             yield from _source(location, "    ")
         if len(kernel.lines) > _LINES_PER_KERNEL:
             yield f"    and {count(len(kernel.lines) - _LINES_PER_KERNEL, 'more line')}"
+    for remark, place in segment.remarks:
+        yield f"  {remark}"
+        yield from _source(place, "    ")
     yield f"  {'cut: ' * segment.is_cut}{segment.end}"
     yield from _source(segment.cut, "    ")
 

@@ -16,6 +16,7 @@ import torch
 import emberjit.recorder.arrays
 import emberjit.recorder.tensors  # noqa: F401  (importing fills the recorder's tables)
 from emberjit import bytecode
+from emberjit.ir.devices import KERNEL_TESTS
 from emberjit.ir.nodes import Node, Step
 from emberjit.ir.tensors import Call
 from emberjit.recorder.table import opaque
@@ -137,8 +138,25 @@ def _plan(
 ) -> tuple[Sequence[Step | Call], Sequence[Any]]:
     from emberjit.compiler import plan  # not paid for by `import emberjit`
 
+    kernels: list[Any] = []
+    results = (
+        one for call in graph if isinstance(call, Call) for one in (*call.results, *call.writes)
+    )
+    if gpus := {one.device for one in results if one and one.plain and one.device.type == "cuda"}:
+        from emberjit.runtime.cuda import with_runs
+
+        graph, kernels = with_runs(graph, outputs, gpus, captures=_is_set("EMBERJIT_CUDA_GRAPHS"))
     planned = plan(graph, outputs, _backend())
-    return planned.steps, planned.kernels
+    return planned.steps, kernels + planned.kernels
+
+
+def _has_cuda_kernels(device: torch.device) -> bool:
+    from emberjit.backends.cuda.availability import has_kernels
+
+    return has_kernels(device)
+
+
+KERNEL_TESTS["cuda"] = _has_cuda_kernels
 
 
 @functools.cache

@@ -70,7 +70,8 @@ def _is_exact(call: Call, lowering: terms.Lowering, new_dispatcher: _Factory) ->
         return True
     native = native_of(call.function)
     operation = None if native is None else OPERATIONS.get(native.family)
-    if operation is None or not operation.elementwise:
+    is_on_cpu = all(target.device.type == "cpu" for target, _ in lowering.assignments)
+    if operation is None or not operation.elementwise or not is_on_cpu:
         return False
     forms = tuple(map(_form_of, (*call.args, *call.keywords.values())))
     key = call.function, forms, tuple(map(type, forms)), tuple(call.keywords)

@@ -199,10 +199,10 @@ def render_guards(guards: Sequence[Step], wanted: Sequence[Node]) -> Callable[[A
 
 
 def render_body(
-    segment: Segment, plan: Sequence[Step | Call], inputs: Sequence[Node]
+    segment: Segment, plan: Sequence[Step | Call], inputs: Sequence[Node], *, retries: bool = True
 ) -> Callable[..., Any]:
-    """A function of the inputs: the exit's value, or FAILED."""
-    return _Body(segment, plan, inputs).function()
+    """A function of the inputs: the exit's value, or FAILED. Without `retries`, that raises."""
+    return _Body(segment, plan, inputs).function(retries)
 
 
 class _Body:
@@ -223,11 +223,11 @@ class _Body:
             if type(node) is Tensor and node.origin is None and node not in kept
         }
 
-    def function(self) -> Callable[..., Any]:
+    def function(self, retries: bool) -> Callable[..., Any]:
         out, segment = self.out, self.segment
         out.lines.append(f"def body({', '.join(map(out.variable, self.inputs))}):")
         self._steps(segment.backups, " ")
-        checked = self._checked_part()
+        checked = self._checked_part() if retries else 0
         if checked:
             out.lines.append(" try:")
             self._steps(self.plan[:checked], "  ")
@@ -258,7 +258,9 @@ class _Body:
             return len(self.plan)
         checks = {id(step) for step in self.segment.graph if is_check(step)}
         numbers = [
-            n for n, step in enumerate(self.plan) if id(step) in checks or type(step) is Guard
+            n
+            for n, step in enumerate(self.plan)
+            if id(step) in checks or type(step) is Guard or (type(step) is Call and step.fallible)
         ]
         return numbers[-1] + 1 if numbers else 0
 

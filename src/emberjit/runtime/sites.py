@@ -57,6 +57,7 @@ class Replay:
         "location",
         "misses",
         "raising",
+        "remarked",
         "run",
         "segment",
     )
@@ -71,6 +72,7 @@ class Replay:
         self.misses = 0
         self.run: Any = None
         self.kernels: Sequence[Any] = ()
+        self.remarked: Sequence[Call] = ()
         self.inputs: list[Node] = []
         self.following: Any = None
         self.falls_back = False
@@ -109,5 +111,5 @@ class Replay:
 
                     segment = autograd.with_nodes(segment, workshop)
                 steps = workshop.plan(segment.graph, rendering.outputs_of(segment))
-        self.kernels = workshop.kernels
+        self.kernels, self.remarked = workshop.kernels, workshop.remarked
         self.run = rendering.render_body(segment, steps, self.inputs)

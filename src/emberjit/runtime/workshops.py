@@ -17,18 +17,21 @@ Planner = Callable[[list[Step | Call], set[Node]], tuple[Sequence[Step | Call], 
 
 @dataclass
 class Workshop:
-    """`guarded` deals with faults of ours. `kernels` has all that were planned here."""
+    """`guarded` deals with faults of ours. `kernels` has all that were planned here, and
+    `remarked` the planned calls that `explain` has something to say of."""
 
     planner: Planner | None
     guarded: Callable[[], contextlib.AbstractContextManager[None]]
     verifies: bool
     is_sealed: Callable[[], bool]
     kernels: list[Any] = field(default_factory=list)
+    remarked: list[Call] = field(default_factory=list)
 
     def plan(self, graph: list[Step | Call], outputs: set[Node]) -> Sequence[Step | Call]:
         assert self.planner is not None
         steps, kernels = self.planner(graph, outputs)
         self.kernels += kernels
+        self.remarked += [step for step in steps if isinstance(step, Call) and step.remark]
         return steps
 
     def checked(self, segment: Segment, inputs: Sequence[Node]) -> Segment:

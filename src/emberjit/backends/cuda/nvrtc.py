@@ -54,7 +54,7 @@ def compile_kernels(kernels: Sequence[Kernel], capability: Capability) -> bytes:
 
 def compile_source(source: str, capability: Capability) -> bytes:
     """Machine code, or for a GPU that is newer than NVRTC, PTX that the driver finishes."""
-    options = (*OPTIONS, f"--gpu-architecture={_architecture(capability)}")
+    options = (*OPTIONS, f"--gpu-architecture={architecture(capability)}")
     key = f"nvrtc {version()}", *options, source
     return disk_cache.cached(lambda: run(source, options)[0], *key)
 
@@ -73,7 +73,7 @@ def run(source: str, options: Sequence[str]) -> tuple[bytes, str]:
         _call("nvrtcDestroyProgram", program)
 
 
-def _architecture(capability: Capability) -> str:
+def architecture(capability: Capability) -> str:
     number, (known,) = 10 * capability[0] + capability[1], _call("nvrtcGetSupportedArchs")
     if number in known:
         return f"sm_{number}"

@@ -98,7 +98,8 @@ def expanded(call: Call) -> list[Call]:
         ]
     if call.function is torch.dropout and operation is activations.dropout and call.random:
         x, p = named["x"], named["p"]
-        if x.strides == contiguous_strides(x.sizes) and hint_of(p) < 1:
+        # On a GPU, eager draws in a kernel of its own, from other places in the random stream.
+        if x.device.type == "cpu" and x.strides == contiguous_strides(x.sizes) and hint_of(p) < 1:
             noise = _dense_like(x, requires_grad=False)
             draw = replace(call, function=dropout_noise, args=(x.sizes, x.dtype, p), keywords={})
             draw.results, draw.tracked = (noise,), None

@@ -3,6 +3,7 @@
 from emberjit.recorder.tensors import (
     foreach,
     functions,
+    gpus,
     library,
     metadata,
     modes,
@@ -15,6 +16,7 @@ from emberjit.recorder.tensors import (
 __all__ = [
     "foreach",
     "functions",
+    "gpus",
     "library",
     "metadata",
     "modes",

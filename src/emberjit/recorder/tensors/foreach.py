@@ -1,7 +1,8 @@
 """torch's operations on lists of tensors.
 
 On the CPU a `_foreach_` operation is a loop over the ordinary one. It is recorded as that loop, so
-that the calls on each tensor fuse. Any other form of it stays one call.
+that the calls on each tensor fuse. So it is on a GPU, where an optimizer's step then passes over
+its tensors once. Any other form of it stays one call.
 """
 
 from __future__ import annotations
@@ -50,6 +51,9 @@ def _is_simple(tracer: Tracer, value: Value) -> bool:
     if tracer.type_of(value) not in PLAIN_TYPES:
         return False
     node = node_of(tracer, value)
+    namespace, name = torch_private.DEFAULT_GROUP
+    if node.device.type == "cuda" and namespace[name] is not None:
+        return False  # replicas need the bits of torch's kernel for lists
     is_tracked = node.requires_grad and state_of(tracer).modes.grad
     return node.plain and node.dtype.is_floating_point and not is_tracked and 0 not in node.sizes
 
@@ -73,7 +77,9 @@ def _letter(tracer: Tracer, value: Value, first: list[Tensor]) -> str:
 def _is_like_number(one: Tensor, others: list[Tensor]) -> bool:
     """torch may take it for a number, which it reads once and which promotes no type."""
     return not (one.sizes or one.requires_grad) and all(
-        other.memory is not one.memory and (other.sizes or other.dtype is one.dtype)
+        other.memory is not one.memory
+        and other.device == one.device
+        and (other.sizes or other.dtype is one.dtype)
         for other in others
     )
 

@@ -261,12 +261,29 @@ def _append(
     if is_counted:
         call.tracked, trace.is_sealed = None, True
         trace.graph.append(Step(id, (call.results,), required=True))
+    _note_transfer(tracer, call, given)
     state.written.update(dict.fromkeys(roots))
     for generator in generators:
         is_outside = generator is not None and not getattr(generator, "late", False)
         if is_outside and not any(generator is known for known in state.generators):
             state.generators.append(generator)
     return True
+
+
+def _note_transfer(tracer: Tracer, step: Step | Call, given: Arguments) -> None:
+    """Any wait for a GPU may be what makes the result of a `non_blocking` copy safe to read.
+
+    So after such a copy, a step that may wait is never dropped, and no call passes it.
+    """
+    if all(node.device.type != "cuda" for node in given.tensors):
+        return
+    state = state_of(tracer)
+    made = step.results if isinstance(step, Call) else step
+    if state.is_downloading and not (isinstance(step, Call) and step.enqueues):
+        tracer.trace.graph.append(Step(id, (made,), required=True))
+    if isinstance(step, Call) and any(t and t.device.type == "cpu" for t in step.results):
+        flags = (*given.reals, *given.keyword_reals.values())
+        state.is_downloading |= any(flag is True for flag in flags)
 
 
 FAMILIES.append((ops.is_operation, operate))
@@ -307,6 +324,7 @@ def read_data(tracer: Tracer, function: Any, *args: Value, fallible: bool, **nam
         required=fallible,
     )
     tracer.trace.append(step)
+    _note_transfer(tracer, step, given)
     return Value(result, step, typed=True)
 
 

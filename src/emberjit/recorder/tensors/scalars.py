@@ -63,7 +63,8 @@ class _Computed(NamedTuple):
 
 def _is_scalar(tensor: Tensor) -> bool:
     is_root = tensor.memory.root is tensor and not tensor.array
-    return is_root and not tensor.sizes and tensor.plain and tensor.dtype in _FLOATS
+    is_on_host = tensor.plain and tensor.device.type == "cpu"
+    return is_root and not tensor.sizes and is_on_host and tensor.dtype in _FLOATS
 
 
 class Scalars:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from emberjit.bytecode import primitives
-from emberjit.ir import torch_private
+from emberjit.ir import devices, torch_private
 from emberjit.ir.modes import current_modes, switches
 from emberjit.ir.nodes import Constant, Node, Operand, Step
 from emberjit.ir.segments import Reliance, Segment, is_check
@@ -113,6 +113,8 @@ class TensorState:
         self.scalars = Scalars()
         # Whether the program has found a gradient missing, or has cleared one.
         self.lacks_gradient = False
+        # Whether it has started a copy from a GPU that the host does not wait for.
+        self.is_downloading = False
         self.reliance = Reliance()
         # Whether the program has set grad mode outside a `with`, and not yet set it back.
         self.has_set_grad = False
@@ -154,7 +156,7 @@ class TensorState:
             sizes,
             self._strides(tracer, origin, key, sizes, real.stride()),
             requires_grad=real.requires_grad,
-            plain=real.is_cpu and not (real.is_conj() or real.is_neg()),
+            plain=devices.is_plain(real),
             origin=origin,
         )
         self.add_input(node, real)
@@ -267,7 +269,7 @@ class TensorState:
             (*transactions.undoing(root), root.origin) for root in roots if root.origin
         ]
         if any(call.random for call in before):
-            state = torch.Generator.get_state, torch.Generator.set_state
+            state = transactions.save_generator, transactions.restore_generator
             undone += [(*state, generator) for generator in self.generators]
         for save, restore, owner in undone:
             segment.backups.append(saved := Step(save, (owner,), required=True))

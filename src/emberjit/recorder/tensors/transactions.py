@@ -109,6 +109,17 @@ def restore(tensor: torch.Tensor, saved: tuple[torch.Tensor, int | None]) -> Non
         torch_private.set_versions((tensor,), (version,))
 
 
+def save_generator(generator: torch.Generator) -> torch.Tensor | None:
+    """Inside a user's CUDA graph capture torch hides the state, and no work has been done yet."""
+    is_hidden = generator.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return None if is_hidden else generator.get_state()
+
+
+def restore_generator(generator: torch.Generator, state: torch.Tensor | None) -> None:
+    if state is not None:
+        generator.set_state(state)
+
+
 def default_generator(device: torch.device) -> Any:
     """None for a device whose random stream we cannot put back."""
     if device.type == "cuda":

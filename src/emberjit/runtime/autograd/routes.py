@@ -105,7 +105,7 @@ class Route:
         sizes = Values(self.residuals, Tape(records=False), scalars, lambda _: None).of
         return all(
             torch_private.is_ordinary(real)
-            and real.dtype is tensor.dtype
+            and (real.dtype, real.device) == (tensor.dtype, tensor.device)
             and has_layout(real, (), sizes(tensor.sizes), sizes(tensor.strides))
             for tensor, real in saved.items()
             if real is not None

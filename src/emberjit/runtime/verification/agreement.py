@@ -63,14 +63,19 @@ def _beyond_rounding(
 ) -> torch.Tensor:
     """Half of the type's digits must agree, counted from the element or from a typical one."""
     wide = torch.complex128 if expected.is_complex() else torch.float64
-    expected, found = expected.cpu().to(wide), found.cpu().to(wide)
+    expected, found = _widened(expected, wide), _widened(found, wide)
     sizes = expected.abs().nan_to_num(0, 0)
     typical = min(float(sizes.mean()), _ROUNDINGS * float(sizes.median()))
     allowed = math.sqrt(torch.finfo(dtype).eps) * (sizes + typical) + torch.finfo(dtype).tiny
     for other in nudges:
-        allowed += _ROUNDINGS * (other.cpu().to(wide) - expected).abs().nan_to_num(0, 0).mean()
+        allowed += _ROUNDINGS * (_widened(other, wide) - expected).abs().nan_to_num(0, 0).mean()
     is_same = (expected == found) | (expected.isnan() & found.isnan())
     return ~(is_same | ((expected - found).abs() <= allowed))
+
+
+def _widened(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Not every device has float64."""
+    return (tensor if tensor.is_cuda else tensor.cpu()).to(dtype)
 
 
 def _as_tensor(value: Any) -> torch.Tensor:

@@ -9,7 +9,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,7 +35,7 @@ class Mismatch(Refusal):
 def verified(segment: Segment, inputs: Sequence[Node], plan: Plan) -> Segment:
     """`inputs` are those of its body. `plan` compiles the graph again, to find a call at fault."""
     segment = replace(segment, graph=list(_initialized(segment.graph)))
-    verifier = _Verifier(segment, inputs, plan)
+    verifier = Verifier(segment, inputs, plan)
     expected = Step(verifier.expect, (tuple(inputs), verifier.changed), required=True)
     compare = Step(verifier.compare, (expected, tuple(verifier.watched)), required=True)
     return replace(
@@ -43,7 +43,19 @@ def verified(segment: Segment, inputs: Sequence[Node], plan: Plan) -> Segment:
     )
 
 
-class _Verifier:
+class Expected(NamedTuple):
+    """What eager gave for the inputs, and the state from which it started."""
+
+    inputs: Sequence[Any]
+    before: Saved
+    eager: Any
+
+    @property
+    def has_failed(self) -> bool:
+        return self.eager is rendering.FAILED
+
+
+class Verifier:
     """`watched` has what the graph hands on or writes, each with the line that last set it."""
 
     def __init__(self, segment: Segment, inputs: Sequence[Node], plan: Plan) -> None:
@@ -52,11 +64,13 @@ class _Verifier:
         outputs = rendering.outputs_of(segment)
         self.watched: dict[Node, Location | None] = {}
         changed: dict[Operand, None] = {}
+        given = set(inputs)
         for step in self.graph:
             made = step.results if isinstance(step, Call) else (step,)
             self.watched |= {node: step.location for node in made if node and node in outputs}
             if isinstance(step, Call):
-                roots = [one.memory.root for one in step.writes if one.memory.root.origin]
+                roots = [one.memory.root for one in step.writes]
+                roots = [root for root in roots if root.origin or root in given]
                 self.watched |= dict.fromkeys(roots, step.location)
                 changed |= dict.fromkeys((*roots, *_generators(step)))
         self.changed = tuple(changed)
@@ -75,12 +89,12 @@ class _Verifier:
         graph = list(with_probes(self.graph, faults))
         return self._render(graph, self.plan(graph, set(self.watched))), faults
 
-    def expect(self, inputs: Sequence[Any], changed: Sequence[Any]) -> tuple[Any, ...]:
+    def expect(self, inputs: Sequence[Any], changed: Sequence[Any]) -> Expected:
         with _unseen():
             before = Saved(one for one in changed if isinstance(one, _CHANGING))
-            return inputs, before, _trial(self.eagerly, inputs, before)
+            return Expected(inputs, before, _trial(self.eagerly, inputs, before))
 
-    def compare(self, expected: tuple[Any, ...], found: Sequence[Any]) -> None:
+    def compare(self, expected: Expected, found: Sequence[Any]) -> None:
         inputs, before, eager = expected
         with _unseen():
             fault = self._first_difference(eager, found)
