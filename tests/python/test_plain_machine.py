@@ -98,6 +98,45 @@ class PlainMachineTests(unittest.TestCase):
             self.assertEqual(outcome(jit(outer, strict=False)[0]), outcome(outer))
         self.assertTrue(compiled.called)
 
+    def test_an_escaped_generator_goes_on_compiled(self):
+        def counting():
+            total = 0
+            try:
+                while total < 10**6:
+                    try:
+                        total += (yield total) or 1
+                        yield from (next(iter(())) if total % 50 == 0 else "ab")
+                    except (KeyError, StopIteration) as error:
+                        yield repr(error), error.__traceback__.tb_lineno
+                return total
+            finally:
+                log.append(total)
+
+        def started():
+            generator = counting()
+            next(generator)
+            return generator
+
+        def history(start, ending):
+            log.clear()
+            generator = start()
+            for step in range(400):
+                log.append(generator.throw(KeyError(step)) if step % 44 == 43 else next(generator))
+            while type(attempt(next, generator)) is not int:
+                pass
+            return [*log, attempt(ending, generator), attempt(list, generator), *log[400:]]
+
+        log = []
+        for ending in (
+            lambda generator: generator.close(),
+            lambda generator: generator.throw(OSError()),
+            lambda generator: generator.send(10**6),
+        ):
+            with mock.patch.object(hot_loops, "loop_at", wraps=hot_loops.loop_at) as compiled:
+                jitted, _ = jit(started)
+                self.assertEqual(history(jitted, ending), history(started, ending))
+            self.assertTrue(compiled.called)
+
     def test_takes_over_in_the_middle_of_every_program(self):
         reasons = set()
         for name, function in all_programs():

@@ -1,8 +1,8 @@
 """A loop that the plain machine keeps going round, as a real Python function.
 
 The function has the program's file, lines, name and globals. It takes a frame's variables and
-stack, and hands them back at the first instruction that it lacks or that raises. Its own variables
-have names that are no identifiers, so they hide none of the program's globals.
+stack, and hands them back at the first instruction that it lacks or that raises, whose error it
+returns. Its own variables have names that are no identifiers, so they hide no global.
 """
 
 from __future__ import annotations
@@ -26,23 +26,29 @@ def loop(frame, constants):
  [{variables}] = frame.variables
  [{stack}] = frame.stack + {padding}
  frame.variables = frame.stack = None
- at, begun = {start}, 1
+ at, begun = {start}, 0
  try:
   while True:
 {body}
    if at not in {blocks}: break
-  begun = 0
+ except {anything} as error:
+  begun = 1
+  error.__traceback__ = error.__traceback__.tb_next
+  return error
  finally:
   frame.variables, frame.stack = [{variables}], [{stack}][: {depths}[at]]
-  frame.position = at + begun"""
+  frame.position = (at if at >= 0 else ~at) + begun"""
 _BODY_LINE = _SOURCE.splitlines().index("{body}") + 1
 
-_loops: weakref.WeakKeyDictionary[Program, dict[tuple[int, int], tuple[CodeType, list[Any]]]]
+_loops: weakref.WeakKeyDictionary[Program, dict[tuple[int, int | None], tuple[CodeType, list[Any]]]]
 _loops = weakref.WeakKeyDictionary()
 
 
-def loop_at(frame: Frame[Any], end: int, frame_readers: frozenset[int]) -> Callable[[], None]:
-    """Runs from the frame's position while it stays before `end`. It calls no frame reader."""
+def loop_at(frame: Frame[Any], end: int | None, frame_readers: frozenset[int]) -> Callable[[], Any]:
+    """Runs from the frame's position while it stays before `end`. It calls no frame reader.
+
+    With no end it is a generator function, which goes anywhere and yields what the frame yields.
+    """
     known, key = _loops.setdefault(frame.program, {}), (frame.position, end)
     if key not in known:
         writer = _Writer(frame.program, frame_readers, frame.position, len(frame.stack))
@@ -61,7 +67,8 @@ def content_of(cell: Any) -> Any:
 class _Writer:
     """Blocks stand in order, each under a test of `at`, so only a back edge goes round `while`.
 
-    `depths` has the depth of the stack before each instruction that can be reached.
+    `depths` has the depth of the stack before each instruction that can be reached. Its
+    complement stands for a yield at which the frame waits.
     """
 
     def __init__(self, program: Program, readers: frozenset[int], start: int, depth: int) -> None:
@@ -70,16 +77,27 @@ class _Writer:
         self.empty, self.readers = self._constant(EMPTY), self._constant(readers)
         self.depths = {start: depth}
         self.depth = self.deepest = depth
+        self.yields = False
         self.globals: list[str] = []
         self.blocks: set[int] = set()
         # Each with the line of the program that it stands for.
         self.lines: list[tuple[str, int]] = []
 
-    def code(self, end: int) -> CodeType:
+    def code(self, end: int | None) -> CodeType:
+        self.yields = end is None
+        positions = range(self.start, end) if end else range(len(self.program.instructions))
+        known = 0
+        # What lies before the start is found by a jump back to it, and written in the next round.
+        while known < len(self.depths):
+            known, self.lines = len(self.depths), []
+            self._blocks(positions)
+        return self._compile()
+
+    def _blocks(self, positions: range) -> None:
         instructions = self.program.instructions
-        targets = {one.arguments[0] for one in instructions if one.name in JUMPS}
+        targets = {one.arguments[0] for one in instructions if one.name in JUMPS} | {self.start}
         goes_on = False
-        for position in range(self.start, end):
+        for position in positions:
             self.position = position
             if goes_on and position in targets:
                 goes_on = self._go(position)
@@ -92,12 +110,14 @@ class _Writer:
                 name, arguments, _, _ = instructions[position]
                 goes_on = self._instruction(name, *arguments)
         if goes_on:
-            self._go(end)
-        return self._compile()
+            self._go(positions.stop)
+        if self.yields:
+            self._line("if False: yield", indent="")
 
     def _compile(self) -> CodeType:
         padding = [None] * (self.deepest - self.depths[self.start])
-        tables = {"padding": padding, "blocks": self.blocks, "depths": self.depths}
+        tables: dict[str, Any] = {"padding": padding, "blocks": self.blocks, "depths": self.depths}
+        tables["anything"] = BaseException
         source = _SOURCE.format(
             **{name: self._constant(table) for name, table in tables.items()},
             constants=_names("c", len(self.constants)),
@@ -120,6 +140,8 @@ class _Writer:
             node.col_offset = node.end_col_offset = 0
         if type(node) is ast.arg:
             node.arg = f".{node.arg}"
+        elif type(node) is ast.ExceptHandler:
+            node.name = f".{node.name}"
         elif type(node) is ast.Name:
             number = node.id.removeprefix(_GLOBAL)
             node.id = f".{node.id}" if number == node.id else self.globals[int(number)]
@@ -211,6 +233,11 @@ class _Writer:
                 self._call(count, ", ".join(args))
             case ("CALL_UNPACKED",):
                 self._call(2, f"*{at(2)}, **{at(1)}")
+            case ("YIELD",) if self.yields:
+                # What is thrown in finds the stack without the value.
+                self._line(f"at = {~self.position}")
+                self.depths[~self.position] = self.depth - 1
+                self._replace(1, f"yield ({at(1)}, {at(1)} := None)[0]")
             case _:
                 self._stop_if("True")
                 return False

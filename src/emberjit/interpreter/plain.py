@@ -7,6 +7,7 @@ a segment after they have started.
 from __future__ import annotations
 
 import inspect
+import itertools
 import operator
 import sys
 from collections import Counter
@@ -78,7 +79,12 @@ class PlainMachine(Machine[Any]):
     def run_compiled(self, frame: Frame[Any], end: int) -> None:
         """The loop's own function stands for its frame."""
         loop = hot_loops.loop_at(frame, end, _OF_THE_FRAME)
-        self._natively(loop, self._shown(), has_frame=not frame.hidden)
+        error = self._natively(loop, self._shown()[not frame.hidden :])
+        if error is not None:
+            try:
+                raise _Escaped(stubs.below_stubs(error, 0))
+            finally:
+                del error
 
     def constant(self, value: object) -> Any:
         return value
@@ -104,12 +110,10 @@ class PlainMachine(Machine[Any]):
         call: Callable[[], Any],
         shown: list[Frame[Any]],
         variables: list[dict[str, Any]] | None = None,
-        *,
-        has_frame: bool = False,
     ) -> Any:
         handled = self.handled(by_caller=False)
         try:
-            frames = list(map(self._stub, shown[has_frame:]))
+            frames = list(map(self._stub, shown))
             return stubs.through(frames, call, None if handled is EMPTY else handled, variables)()
         except BaseException as error:
             raise _Escaped(stubs.below_stubs(error, len(shown))) from None
@@ -221,7 +225,7 @@ def real_generator(frame: Frame[Any]) -> Any:
 
 def _drive(frame: Frame[Any]) -> Generator[Any, Any, Any]:
     item = None
-    while True:
+    for resumptions in itertools.count():
         sent = error = EMPTY
         try:
             sent = yield item
@@ -234,6 +238,14 @@ def _drive(frame: Frame[Any]) -> Generator[Any, Any, Any]:
             machine.resume(frame, sent, error=error)
         except Raised as raised:
             refused = raised.value
+        if resumptions > _TRIPS_BEFORE_COMPILING and refused is None and frame.handled is EMPTY:
+            sent = item = None
+            try:
+                error = yield from hot_loops.loop_at(frame, None, _OF_THE_FRAME)()
+            except GeneratorExit as closing:
+                error = closing
+            if error is not None:
+                machine.unwind(stubs.below_stubs(error, 0), again=False, linked=True)
         if refused is not None:
             machine.unwind(refused, again=True)
         try:
