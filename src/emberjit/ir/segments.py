@@ -124,6 +124,8 @@ class Segment:
     modes: Modes | None = None
     # Whether the graph changes an input or a generator.
     writes: bool = False
+    # Whether the effects leave torch in other modes.
+    switches_modes: bool = False
     # Entered around the graph, where `__torch_function__` would otherwise see its calls again.
     shield: Callable[[], AbstractContextManager[Any]] | None = None
     # Whether there is a process group, and the calls that must then give eager's very bits.

@@ -18,6 +18,7 @@ class Limits:
     # The trips of a loop over many tensors differ, so they could not share a segment.
     further_calls_per_input: int = 8
     instructions_without_tensors: int = 300_000
+    cuts_without_tensors: int = 20_000
     # Deeper calls run natively.
     inlined_frames: int = 200
     # A branch on changing numbers that is passed more often is taken for a loop's test, and cut.

@@ -62,6 +62,8 @@ INTERNALS = frozenset(
 )
 # So is code that may start a debugger, which steps through real frames only.
 DEBUGGERS = frozenset({"breakpoint", "set_trace"})
+# Once torch is loaded, what notes its modes and gives the function that puts them back.
+MODE_SAVERS: list[Callable[[], Callable[[], None]]] = []
 # Wrappers that do nothing for us, by module and name, each with the free variable that it calls.
 UNWRAPPED: dict[tuple[object, str], str] = {}
 

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from emberjit.bytecode import program_of
+from emberjit.bytecode import Program, program_of
 from emberjit.interpreter.frames import Status
 from emberjit.interpreter.twins import protocols
 from emberjit.ir.evaluation import Evaluator
@@ -29,6 +29,7 @@ from emberjit.runtime.sites import Replay, Site
 from emberjit.runtime.workshops import Planner, Workshop
 
 _MISSES_WITHOUT_CODE = 8
+_OF_A_LOOP = (Fallback.NO_TENSORS,)
 _log = logging.getLogger("emberjit")
 
 _everything: weakref.WeakSet[Recordings] = weakref.WeakSet()
@@ -205,14 +206,25 @@ class Recordings:
                 f"because {cause}. emberjit.explain gives the other causes."
             )
 
+    def give_up_idling(self, site: Site, state: Sequence[Any]) -> Abandoned:
+        """For a loop that only goes from cut to cut, which plain Python does more quickly."""
+        abandoned = plain_frames(site.snapshot, state)._replace(reason=Fallback.NO_TENSORS)
+        if not self.is_sealed:
+            with _lock:
+                self._avoid(site, abandoned)
+        return abandoned
+
     def _avoid(self, site: Site, abandoned: Abandoned) -> None:
         """Spare later calls a recording that would be given up again."""
         if abandoned.reason is None or self.strict:
             return
-        if abandoned.reason is Fallback.NO_TENSORS and abandoned.program is not None:
-            self.lessons.abandoned.add(abandoned.program)
-        else:
+        if abandoned.reason not in _OF_A_LOOP or (program := abandoned.program) is None:
             site.closed = True
+            return
+        self.lessons.abandoned.add(program)
+        # The segments that end inside the function are recorded again, with a native call of it.
+        for other in tuple(self.sites.values()):
+            other.replays = tuple(one for one in other.replays if not _ends_in(one, program))
 
     def _link(self, recorded: Recorded, cause: str | None) -> Replay:
         replay = Replay(recorded.segment, recorded.start, cause)
@@ -245,6 +257,11 @@ class Recordings:
             raise FallbackError(f"{self.name} cannot be compiled{place}: {text}") from fault
         if is_first_fault:
             _warn(f"{self.name} runs uncompiled{place}, with eager's results, after {text}")
+
+
+def _ends_in(replay: Replay, program: Program) -> bool:
+    snapshot = replay.segment.exit.snapshot
+    return snapshot is not None and any(one.place.program is program for one in snapshot.frames)
 
 
 def _warn(message: str) -> None:

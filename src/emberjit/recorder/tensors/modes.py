@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from emberjit.interpreter.frames import EMPTY
 from emberjit.ir import torch_private
-from emberjit.ir.modes import AUTOCAST_DEVICES
+from emberjit.ir.modes import AUTOCAST_DEVICES, current_modes, set_modes
 from emberjit.ir.nodes import Step
 from emberjit.recorder.reasons import Unmodelled
-from emberjit.recorder.table import models
+from emberjit.recorder.table import MODE_SAVERS, models
 from emberjit.recorder.tensors.overrides import overridable
 from emberjit.recorder.tensors.state import TensorState, state_of
+from emberjit.recorder.tensors.watchers import unwatched
 from emberjit.recorder.tracer import Tracer
 from emberjit.recorder.values import NONE, Value, boolean
 
@@ -111,8 +113,33 @@ def set_autocast_cache_enabled(tracer: Tracer, enabled: Value) -> Value:
 
 
 def autocast_nesting() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
+    try:
+        return torch.autocast_increment_nesting() - 1
+    finally:
+        torch.autocast_decrement_nesting()
+
+
+def _saved_modes() -> Callable[[], None]:
+    """All that a segment's effects may switch."""
+    modes, nesting, level = current_modes(), autocast_nesting(), torch_private.override_level()
+    stack = list(map(torch_private.function_mode_at, range(torch_private.function_mode_count())))
+
+    def restore() -> None:
+        unwatched(set_modes, modes)
+        while autocast_nesting() > nesting:
+            torch.autocast_decrement_nesting()
+        while autocast_nesting() < nesting:
+            torch.autocast_increment_nesting()
+        for _ in range(torch_private.function_mode_count()):
+            torch_private.pop_function_mode()
+        for mode in stack:
+            torch_private.push_function_mode(mode)
+        torch_private.set_override_level(level)
+
+    return restore
+
+
+MODE_SAVERS.append(_saved_modes)
 
 
 def _nest(tracer: Tracer, change: int) -> Value:
