@@ -18,18 +18,34 @@ TENSORFLOW_VENV ?= .venv-tensorflow
 BIN := $(VENV)/bin
 # Tests keep their kernels out of the user's own cache.
 export EMBERJIT_CACHE := $(abspath $(VENV))/emberjit-cache
+KERNELS := $(abspath $(VENV))/kernels
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: test-examples test-python-programs test-architectures test-keras test-libraries
 .PHONY: test-opinfo test-modules test-tensor-programs test-tensorflow
+.PHONY: test-nvrtc test-shim
 .PHONY: test-gradients test-gradient-programs
 .PHONY: test test-cpython test-pythons test-all demo lint conformance setup
 .PHONY: bench bench-embedding bench-products
 
 # Each worker keeps all of torch's threads, which must not spin while another worker needs the core.
+test: export COLLECTED_KERNELS := $(KERNELS)
 test: setup
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 \
+	rm -rf $(KERNELS) && mkdir $(KERNELS)
+	OMP_WAIT_POLICY=PASSIVE PYTHONPATH=$(CURDIR)/tests/cuda/collecting \
+		$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 \
 		--dist loadfile --no-loadscope-reorder $(ARGS)
+
+# Compiles the kernels that the last `make test` planned, as CUDA C for sm_80 and sm_90.
+test-nvrtc: setup
+	$(BIN)/python tests/cuda/compile_collected.py $(KERNELS) $(ARGS)
+
+# A sample of OpInfo and of the random programs, with their CUDA kernels on the host's shim.
+test-shim: export PYTHONPATH := tests:tests/cuda
+test-shim: setup
+	$(BIN)/python -m hosted suites.opinfo --samples 1 $(ARGS)
+	$(BIN)/python -m hosted --as-if-large suites.tensor_programs --count 500
+	$(BIN)/python -m hosted suites.gradient_programs --count 200
 
 # CPython's own tests under the jit, on the environment's Python or the version in ARGS.
 test-cpython: setup

@@ -3,6 +3,9 @@
 Any suite of tensor programs can go through it, with eager on the CPU as the reference:
 
     PYTHONPATH=tests:tests/cuda python -m hosted suites.opinfo --samples 1 --shard 1/8
+
+With --as-if-large before the suite's name, its small tensors get the code of large ones: vectors,
+tiles, passes that are not held, and reductions in chunks.
 """
 
 from __future__ import annotations
@@ -16,12 +19,11 @@ import sys
 from unittest import mock
 
 import shim
-import torch
 
 from emberjit.backends import cpu
+from emberjit.backends.cuda import layout, tuning
 from emberjit.backends.cuda.arithmetic import TYPES
 from emberjit.backends.cuda.kernels import module_source, render
-from emberjit.backends.cuda.tuning import TUNING
 from emberjit.compiler import planner
 from emberjit.ir.loops import Address, Scalar
 from emberjit.ir.nodes import Guard, Step
@@ -85,7 +87,7 @@ def _operand(argument):
 
 
 class Backend:
-    tuning = TUNING
+    tuning = tuning.TUNING
     allocate = cpu.Backend.allocate
 
     def accepts(self, tensor):
@@ -123,10 +125,21 @@ def on_the_shim():
         yield
 
 
+@contextlib.contextmanager
+def as_if_large():
+    with (
+        mock.patch.multiple(layout, BUSY=1, MAX_THREADS=2, TILE_PACKS=1, TILE_ROWS=2, REGISTERS=16),
+        mock.patch.multiple(tuning, LONG_ROW=8, CHUNK=8, LONG_COLUMN=4, COLUMN_CHUNK=4),
+        mock.patch("emberjit.compiler.tuning.SERIAL", 64),
+    ):
+        yield
+
+
 def main():
-    del sys.argv[0]
+    is_enlarged = sys.argv[1] == "--as-if-large"
+    del sys.argv[: 1 + is_enlarged]
     try:
-        with on_the_shim(), torch.random.fork_rng():
+        with on_the_shim(), as_if_large() if is_enlarged else contextlib.nullcontext():
             runpy.run_module(sys.argv[0], run_name="__main__")
     finally:
         print(f"{len(MODULES)} kernels ran {len(LAUNCHED)} times on the shim")

@@ -23,7 +23,7 @@ HERE = Path(__file__).parent
 ASSERTED, FAULTED = 1, 2
 
 _COMMON = ["-std=c++20", "-shared", "-fPIC", "-pipe", "-fno-exceptions", "-U_FORTIFY_SOURCE"]
-_RUNTIME = ["-O2"]
+_RUNTIME = ["-O1"]
 # With no library linked, the sanitizers' hooks are those of the runtime.
 _KERNELS = [
     *("-O1", "-nostdlib", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno"),

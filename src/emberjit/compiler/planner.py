@@ -11,6 +11,7 @@ assembly    each group as a kernel
 
 from __future__ import annotations
 
+import logging
 from array import array
 from collections import Counter
 from dataclasses import dataclass, field
@@ -31,6 +32,8 @@ from emberjit.ir.nodes import Location, Node, Step
 from emberjit.ir.sizes import Size, hint
 from emberjit.ir.tensors import Call, Tensor
 from emberjit.ir.torch_private import increment_versions
+
+_log = logging.getLogger("emberjit.kernels")
 
 _NAMED_CALLS = 5
 # Nothing is freed during a native call, so one ends once this many bytes are allocated for it.
@@ -202,6 +205,7 @@ class _Planner:
         calls = list({call: None for task in group.tasks for call in task.calls})
         if kernel not in self.kernels:
             self.kernels[kernel] = PlannedKernel(_name(calls, group), kernel)
+            _log.debug("%s:\n%s", self.kernels[kernel].name, kernel)
         planned = self.kernels[kernel]
         planned.launches += 1
         for call in calls:

@@ -29,6 +29,7 @@ POINTWISE, ROWS, COLUMNS = "pointwise", "rows", "columns"
 THREADS = 256
 MAX_THREADS = 1024
 VECTOR_BYTES = 16
+LONG = 1024  # what a length that varies is taken to be
 BUSY = 1 << 15  # threads that give each multiprocessor of a large GPU a block
 # A thread's budget for one step: registers that loads fill, and instructions.
 REGISTERS = 48
@@ -177,7 +178,7 @@ def _columns(kernel: Kernel) -> Layout:
     lanes = 1 if size is not None and size <= BUSY else _lanes(kernel.passes, depth - 1, rows[-1])
     groups = _by_extents(kernel)
     lengths = {extents: _product(extents) for extents in groups}
-    longest = max(MAX_THREADS if length is None else length for length in lengths.values())
+    longest = max(LONG if length is None else length for length in lengths.values())
     # A stripe is a warp wide, or with few columns just one sector.
     is_narrow = size is not None and size <= BUSY // 8
     team = min(_power_of_two(ceiling(longest, 4 if is_narrow else 8)), 64 if is_narrow else 8)
@@ -221,8 +222,9 @@ def _is_aligned(access: Instruction, axis: int, lanes: int) -> bool:
 
 def _affordable(passes: Sequence[Pass], depth: int) -> int:
     """How many elements a thread can work on at once, in the loops from `depth` on."""
-    moving = {one.detail: one for one in accesses(passes) if _moves(one, depth)}
-    loaded = sum(one.dtype.itemsize for one in moving.values() if one.operation == "load")
+    moving = {(one.operation, one.detail): one for one in accesses(passes) if _moves(one, depth)}
+    loads = (one for one in moving.values() if one.operation == "load" and not one.detail.private)
+    loaded = sum(one.dtype.itemsize for one in loads)
     instructions = sum(cost(one.instructions) for one in passes)
     return min(4 * REGISTERS // max(loaded, 4), CODE // max(instructions, 1))
 

@@ -30,9 +30,10 @@ EMBER float from_bfloat16(u16 bits) { return __uint_as_float((u32)bits << 16); }
 
 EMBER u16 to_bfloat16(float x) {
 #if __CUDA_ARCH__ >= 800
-  u16 bits;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
-  return bits;
+  // The instruction for a pair has four times the throughput of that for one.
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(x));
+  return pair >> 16;
 #else
   u32 bits = __float_as_uint(x);
   return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;

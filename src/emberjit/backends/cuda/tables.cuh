@@ -3,7 +3,8 @@
 
 #define THREADS 256
 #define FOR_EACH(i, count) \
-  for (i64 i = (i64)blockIdx.x * THREADS + threadIdx.x; i < (count); i += (i64)gridDim.x * THREADS)
+  ROLLED for (i64 i = (i64)blockIdx.x * THREADS + threadIdx.x; i < (count); \
+              i += (i64)gridDim.x * THREADS)
 
 constexpr int SLOTS = 5;
 constexpr i64 ABSENT = -1, PADDING = -2;
@@ -35,7 +36,7 @@ struct Search { Ids given; i64 has_padding, padding; };
 
 EMBER i64 row_of(const Table& table, i64 id) {
   const u64 home = table.home(id);
-  for (u64 step = 0; step < table.length; ++step) {
+  ROLLED for (u64 step = 0; step < table.length; ++step) {
     const Bucket bucket = *table.probe(home, step);
     u32 mark = 0;
     UNROLLED for (int slot = 0; slot < SLOTS; ++slot)
@@ -55,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) ember_table_find(const Sea
 // Threads claim slots by their marks. None looks at ids meanwhile.
 EMBER void put(const Table& table, i64 id, u32 mark) {
   const u64 home = table.home(id);
-  for (u64 step = 0; step < table.length; ++step) {
+  ROLLED for (u64 step = 0; step < table.length; ++step) {
     Bucket* bucket = table.probe(home, step);
     for (int slot = 0; slot < SLOTS; ++slot)
       if (atomicCAS(&bucket->marks[slot], 0u, mark) == 0) {
@@ -73,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) ember_table_place(const Id
 // A row's mark is in one slot only, so the thread that clears it need not look at ids.
 EMBER void take(const Table& table, i64 id, u32 mark) {
   const u64 home = table.home(id);
-  for (u64 step = 0; step < table.length; ++step) {
+  ROLLED for (u64 step = 0; step < table.length; ++step) {
     Bucket* bucket = table.probe(home, step);
     for (int slot = 0; slot < SLOTS; ++slot)
       if (atomicCAS(&bucket->marks[slot], mark, 0u) == mark) return;
@@ -163,7 +164,7 @@ EMBER void pool(const Pool& a, Widen widen, Narrow narrow) {
     const i64 start = maximum<i64>(a.bounds[bag], 0), stop = minimum(a.bounds[bag + 1], a.count);
     auto total = widen(Stored());
     i64 members = 0;
-    for (i64 i = start; i < stop; ++i) {
+    ROLLED for (i64 i = start; i < stop; ++i) {
       const i64 row = a.rows[i];
       if (row == PADDING) continue;
       const auto value = widen((u64)row < a.length ? matrix[row * a.width + column] : Stored());
