@@ -1,9 +1,9 @@
 """A kernel's loops as CUDA C.
 
-The function has one parameter, its argument block, unless that is empty. Blocks and grids have one dimension, shared
-memory is static, and nothing has to be set up before a launch. Any number of blocks gives the same
-bits, since each goes on through the rows in strides of the grid. Alignment and remainders are
-tested in the kernel, so there is one function for all addresses and sizes.
+The function has one parameter, its argument block, unless that is empty. Blocks and grids have one
+dimension, shared memory is static, and nothing has to be set up before a launch. Any number of
+blocks gives the same bits, since each goes on through the rows in strides of the grid. Alignment
+and remainders are tested in the kernel, so there is one function for all addresses and sizes.
 
 Every thread of a block runs through the same barriers and shuffles. One with no row only has no
 elements.
