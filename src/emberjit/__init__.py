@@ -11,7 +11,9 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from emberjit.maps import DynamicEmbedding, TensorMap
     from emberjit.report import explain, stats
     from emberjit.runtime.api import disable, jit, reset, seal
+    from emberjit.saving._checkpoint import Checkpoint
     from emberjit.saving._loading import load
+    from emberjit.saving._saving import save
 else:
 
     def __getattr__(name: str) -> object:
@@ -23,6 +25,7 @@ else:
 
 
 __all__ = [
+    "Checkpoint",
     "DynamicEmbedding",
     "Layer",
     "StatelessScope",
@@ -32,6 +35,7 @@ __all__ = [
     "jit",
     "load",
     "reset",
+    "save",
     "seal",
     "stats",
 ]

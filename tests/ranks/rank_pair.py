@@ -85,11 +85,11 @@ def compare(case, *arguments):
     assert_same(expected, seen)
 
 
-def _serve(rank, store, connection):
+def _serve(rank, size, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
     os.environ["TORCH_FR_BUFFER_SIZE"] = "1000"
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", PATIENCE, world_size=2, rank=rank)
+    dist.init_process_group("gloo", f"file://{store}", PATIENCE, world_size=size, rank=rank)
     with contextlib.suppress(EOFError):
         while True:
             function, arguments = connection.recv()
@@ -103,16 +103,18 @@ def _serve(rank, store, connection):
 class Pair:
     """After a failure the ranks may be out of step, so the next call starts new ones."""
 
-    def __init__(self, new_directory):
-        self.new_directory = new_directory
+    def __init__(self, new_directory, size=2, method="spawn"):
+        self.new_directory, self.size, self.method = new_directory, size, method
         self.processes, self.connections = [], []
 
     def _start(self):
-        context, store = multiprocessing.get_context("spawn"), self.new_directory() / "store"
-        for rank in range(2):
+        context, store = multiprocessing.get_context(self.method), self.new_directory() / "store"
+        for rank in range(self.size):
             ours, theirs = context.Pipe()
             self.connections.append(ours)
-            self.processes.append(context.Process(target=_serve, args=(rank, store, theirs)))
+            self.processes.append(
+                context.Process(target=_serve, args=(rank, self.size, store, theirs))
+            )
             self.processes[-1].start()
             theirs.close()
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 
-def awkward_tensors():
-    generator = torch.Generator().manual_seed(0)
+def awkward_tensors(seed=0):
+    generator = torch.Generator().manual_seed(seed)
 
     def random(*shape, dtype=torch.float32):
         return torch.randn(*shape, dtype=dtype, generator=generator)

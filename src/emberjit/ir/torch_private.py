@@ -363,3 +363,29 @@ def empty_quantized(
     return torch._empty_per_channel_affine_quantized(
         shape, scales=scales, zero_points=zero_points, axis=axis, **options
     )
+
+
+def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The module inside one that torch.compile returned."""
+    return module._modules.get("_orig_mod") if "_orig_mod" in module._modules else None
+
+
+def loading_code(module: Any) -> list[object]:
+    """The methods and hooks that take part in a module's own `state_dict` and its loading."""
+    names = "state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict"
+    hooks = (
+        module._state_dict_hooks,
+        module._load_state_dict_pre_hooks,
+        module._load_state_dict_post_hooks,
+    )
+    methods = [getattr(module, name) for name in (*names, "set_extra_state")]
+    return methods + [hook for table in hooks for hook in table.values()]
+
+
+def has_own_loading(optimizer: Any) -> bool:
+    """Whether anything but torch's own code takes part in loading an optimizer's state."""
+    tables = ("state_dict_post", "load_state_dict_pre", "load_state_dict_post")
+    return any(
+        getattr(getattr(optimizer, name), "__func__", None) is not vars(torch.optim.Optimizer)[name]
+        for name in ("state_dict", "load_state_dict")
+    ) or any(getattr(optimizer, f"_optimizer_{table}_hooks", None) for table in tables)

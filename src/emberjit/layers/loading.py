@@ -14,11 +14,14 @@ from torch import Tensor, nn
 from emberjit.layers.nests import replaced
 from emberjit.layers.state import LayerState, Listing, describe, modules_in, slots, unbuilt
 from emberjit.layers.weights import declare
+from emberjit.saving._owners import WAITING, deliver
 
 # The `strict` of the load in progress, which torch tells no submodule. None if a plain module is
 # the one that was asked.
 _STRICT: contextvars.ContextVar[bool | None] = contextvars.ContextVar("strict", default=None)
 _EXTRA_STATE = "_extra_state"
+
+WAITING.append(lambda module: unbuilt(module) is not None)
 
 
 class StateError(ValueError, RuntimeError):
@@ -169,9 +172,10 @@ def delivering(layer: LayerState) -> Iterator[None]:
     before, served = _places(layer)
     vars(layer)["_layer_waiting"] = None
     yield
-    state, strict = waiting["state"], waiting["strict"]
+    state, strict = deliver(layer, waiting["state"]), waiting["strict"]
     present, inner = _places(layer)
-    if problems := _mismatches(present, state):
+    is_plain = all(_loads_plainly(one) for _, one in modules_in(layer))
+    if is_plain and (problems := _mismatches(present, state)):
         raise _error(layer, problems)
     result = _load(layer, state, False, waiting["assign"], strict)
     missing = [key for key in result.missing_keys if key not in before]

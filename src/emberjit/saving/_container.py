@@ -18,14 +18,14 @@ from typing import Any, Self
 import torch
 
 from emberjit.saving._atomic import PathLike, locate, replacing
-from emberjit.saving._entries import BLOCK, Entries, Span, together, write_entries
+from emberjit.saving._entries import BLOCK, CHECKSUMS, Entries, together, write_entries
 from emberjit.saving._fields import FileError, Malformed, blaming, field
 from emberjit.saving._packing import Packed, pack
 from emberjit.saving._unpacking import Record, Tensors
 
 MAX_DOCUMENT = 512 << 20
 
-DOCUMENT, CHECKSUMS = "emberjit.document", "emberjit.checksums"
+DOCUMENT = "emberjit.document"
 
 
 def write(
@@ -52,7 +52,7 @@ def commit(path: Path, kind: str, version: int, entries: Mapping[str, torch.Tens
     with replacing(path) as draft:
         write_entries(draft, entries, {"format": "pt", "emberjit": f"{kind} {version}"})
         with contextlib.closing(Entries(draft, writable=True)) as written:
-            file, blocks = written.file, [block for _, block in _blocks(written)]
+            file, blocks = written.file, [block for _, block in written.blocks()]
             sums: list[int] = []
             # Hashing takes the processor while syncing waits for the disk.
             together([lambda: sums.extend(written.checksums(blocks)), lambda: os.fsync(file)])
@@ -62,10 +62,28 @@ def commit(path: Path, kind: str, version: int, entries: Mapping[str, torch.Tens
             os.fsync(file)
 
 
-def _blocks(entries: Entries) -> list[tuple[str | None, Span]]:
-    """What has a checksum, in order: the header, and each block of each other entry."""
-    named = [(name, span) for name, span in entries.spans.items() if name != CHECKSUMS]
-    return [(None, entries.header), *((name, one) for name, span in named for one in span.blocks())]
+def check_label(path: Path, label: str, newest: Mapping[str, int]) -> tuple[str, int]:
+    """The kind and the version that a label gives, if this emberjit can read those."""
+    kind, _, version = label.partition(" ")
+    is_number = version.isascii() and version.isdigit() and len(version) < 10
+    if not (kind.isalpha() and is_number and int(version)):
+        raise Malformed(f"its label is {reprlib.repr(label)}")
+    if kind not in newest:
+        raise FileError(path, f"it is an emberjit {kind[:40]}, and not a {' or a '.join(newest)}")
+    if int(version) > newest[kind]:
+        raise FileError(
+            path,
+            f"its format is version {version}, and this emberjit reads up to {newest[kind]}: "
+            "upgrade emberjit",
+        )
+    return kind, int(version)
+
+
+def parse_json(text: bytes) -> Any:
+    try:
+        return json.loads(text, parse_constant=_refuse)
+    except (ValueError, RecursionError) as error:
+        raise Malformed(f"its document is not JSON: {error}") from error
 
 
 class Reader:
@@ -80,32 +98,17 @@ class Reader:
         self._entries = Entries(self.path)
         try:
             with blaming(self.path):
-                self.kind, self.version = self._identify(newest)
+                if (label := self._entries.labels.get("emberjit")) is None:
+                    raise FileError(self.path, "it is a safetensors file, but not emberjit's")
+                self.kind, self.version = check_label(self.path, label, newest)
                 whole = self._read_document()
                 memories, records = field(whole, "memories", list), field(whole, "tensors", dict)
-                self._tensors = Tensors(self._entries, memories, records)
+                self.tensors = Tensors(self._entries, memories, records)
         except BaseException:
             self.close()
             raise
         self.document: Any = whole.get("content")
-        self.records: dict[str, Record] = self._tensors.records
-
-    def _identify(self, newest: Mapping[str, int]) -> tuple[str, int]:
-        if (label := self._entries.labels.get("emberjit")) is None:
-            raise FileError(self.path, "it is a safetensors file, but not emberjit's")
-        kind, _, version = label.partition(" ")
-        if not (version.isascii() and version.isdigit() and len(version) < 10 and int(version)):
-            raise Malformed(f"its label is {reprlib.repr(label)}")
-        if kind not in newest:
-            wanted = " or a ".join(newest)
-            raise FileError(self.path, f"it is an emberjit {kind[:40]}, and not a {wanted}")
-        if int(version) > newest[kind]:
-            raise FileError(
-                self.path,
-                f"its format is version {version}, and this emberjit reads up to {newest[kind]}: "
-                "upgrade emberjit",
-            )
-        return kind, int(version)
+        self.records: dict[str, Record] = self.tensors.records
 
     def _read_document(self) -> Any:
         spans = self._entries.spans
@@ -115,29 +118,10 @@ class Reader:
             raise FileError(
                 self.path, f"its document has {size:,} bytes, and the limit is {MAX_DOCUMENT:,}"
             )
-        blocks = _blocks(self._entries)
-        if spans[CHECKSUMS].size != 8 * len(blocks):
-            raise FileError(self.path, "it is corrupt: it has not one checksum for each block")
-        sums = struct.unpack(f"<{len(blocks)}Q", self._entries.read(spans[CHECKSUMS]))
-        self._unchecked = [(name, block, one) for (name, block), one in zip(blocks, sums)]
-        self._check({None, DOCUMENT})
-        try:
-            return json.loads(self._entries.read(spans[DOCUMENT]), parse_constant=_refuse)
-        except (ValueError, RecursionError) as error:
-            raise Malformed(f"its document is not JSON: {error}") from error
-
-    def verify(self) -> None:
-        """Compare all that has not yet been compared with its checksum."""
-        self._check({name for name, _, _ in self._unchecked})
-
-    def _check(self, names: set[str | None]) -> None:
-        chosen = [one for one in self._unchecked if one[0] in names]
-        found = self._entries.checksums([block for _, block, _ in chosen])
-        for (name, _, expected), actual in zip(chosen, found):
-            if actual != expected:
-                what = "its header" if name is None else repr(name)
-                raise FileError(self.path, f"it is corrupt: {what} does not match its checksum")
-        self._unchecked = [one for one in self._unchecked if one[0] not in names]
+        sums = self._entries.read(spans[CHECKSUMS])
+        self._entries.expect(struct.unpack_from(f"<{len(sums) // 8}Q", sums))
+        self._entries.verify([DOCUMENT])
+        return parse_json(self._entries.read(spans[DOCUMENT]))
 
     def load(
         self, names: Iterable[str] | None = None, *, on_saved_devices: bool = False
@@ -146,15 +130,9 @@ class Reader:
 
         Those of one call share memory, and are one object, as they were when they were saved.
         """
-        self.verify()
         with blaming(self.path):
-            return self._tensors.load(self.records if names is None else names, on_saved_devices)
-
-    def copy_into(self, targets: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """Overwrite tensors that have the stored shapes, mostly with no memory in between."""
-        self.verify()
-        with blaming(self.path):
-            self._tensors.copy_into(targets)
+            device = None if on_saved_devices else torch.device("cpu")
+            return self.tensors.load(self.records if names is None else names, device)
 
     def close(self) -> None:
         self._entries.close()

@@ -26,6 +26,7 @@ from emberjit.saving._fields import FileError, dtype_name
 
 T = TypeVar("T")
 
+CHECKSUMS = "emberjit.checksums"
 BLOCK = 8 << 20
 MAX_HEADER = 100_000_000
 _MAX_THREADS = 8
@@ -81,6 +82,7 @@ class Entries:
         self.labels: dict[str, str] = {}
         self.spans: dict[str, Span] = {}
         self.types: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
+        self._unverified: dict[str | None, list[tuple[Span, int]]] = {}
         # The library opens the path itself, and a save may replace the file in between.
         while True:
             if not stat.S_ISREG(path.stat().st_mode):
@@ -122,6 +124,34 @@ class Entries:
     def read(self, span: Span) -> bytes:
         self.file.seek(span.start)
         return self.file.read(span.size)
+
+    def blocks(self) -> list[tuple[str | None, Span]]:
+        """What has a checksum, in order: the header, and each block of each entry but theirs."""
+        named = [(name, span) for name, span in self.spans.items() if name != CHECKSUMS]
+        return [
+            (None, self.header),
+            *((name, one) for name, span in named for one in span.blocks()),
+        ]
+
+    def expect(self, sums: Sequence[int]) -> None:
+        """Take the checksum of each block, and verify the header's."""
+        blocks = self.blocks()
+        if len(sums) != len(blocks):
+            raise FileError(self.path, "it is corrupt: it has not one checksum for each block")
+        for (name, block), one in zip(blocks, sums):
+            self._unverified.setdefault(name, []).append((block, one))
+        self.verify([None])
+
+    def verify(self, names: Iterable[str | None]) -> None:
+        """Compare those of the entries that are here with their checksums, unless that is done."""
+        chosen = [(name, *one) for name in names for one in self._unverified.get(name, ())]
+        found = self.checksums([block for _, block, _ in chosen])
+        for (name, _, expected), actual in zip(chosen, found):
+            if actual != expected:
+                what = "its header" if name is None else repr(name)
+                raise FileError(self.path, f"it is corrupt: {what} does not match its checksum")
+        for name, _, _ in chosen:
+            self._unverified.pop(name, None)
 
     def checksums(self, blocks: Sequence[Span]) -> list[int]:
         import xxhash

@@ -7,13 +7,13 @@ import itertools
 import math
 import reprlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from emberjit.ir import torch_private
-from emberjit.saving._entries import Entries, Span
+from emberjit.saving._entries import Span
 from emberjit.saving._fields import Malformed, dtype_named, expect, field, natural, sizes
 from emberjit.saving._packing import (
     COMPRESSED,
@@ -23,6 +23,22 @@ from emberjit.saving._packing import (
     keeps_gaps,
     may_overlap_itself,
 )
+
+_FLAGS = "conj", "neg", "requires_grad", "parameter"
+_SIGNED = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32}
+_SIGNED |= {torch.int16, torch.int8}
+# Nothing copies these, and so nothing changes one in place.
+SUB_BYTE = {dtype for dtype, (count, _) in QUANTIZED.items() if count > 1}
+_CPU = torch.device("cpu")
+
+
+class Store(Protocol):
+    """The entries of a file, or of a folder of files."""
+
+    spans: dict[str, Span]
+
+    def verify(self, names: Iterable[str | None]) -> None: ...
+    def fill(self, targets: Iterable[tuple[Span, torch.Tensor]]) -> None: ...
 
 
 class Record(NamedTuple):
@@ -42,6 +58,14 @@ class Record(NamedTuple):
     def flag(self, name: str) -> bool:
         return field(self.json, name, bool, False)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is what `torch.empty` makes, and shares its memory with no other."""
+        if self.memory is None or self.offset is not None or any(map(self.flag, _FLAGS)):
+            return False
+        sizes = [max(size, 1) for size in self.shape]
+        return all(stride == math.prod(sizes[n + 1 :]) for n, stride in enumerate(self.strides))
+
     def dense_parts(self) -> Iterator[Record]:
         return iter(self.parts.values() if self.parts else (self,))
 
@@ -49,9 +73,10 @@ class Record(NamedTuple):
 class Tensors:
     """The tensors of an open file. Names of one tensor have one record."""
 
-    def __init__(self, entries: Entries, memories: list[Any], records: dict[str, Any]) -> None:
+    def __init__(self, entries: Store, memories: list[Any], records: dict[str, Any]) -> None:
         self.entries = entries
         self.spans = [self._span(memory) for memory in memories]
+        self._entry_names = [memory[0] for memory in memories]
         ordered = sorted(span for span in self.spans if span.size)
         if any(sum(one) > following.start for one, following in itertools.pairwise(ordered)):
             raise Malformed("two of its memories overlap")
@@ -86,6 +111,11 @@ class Tensors:
             device = torch.device(field(json, "device", str, "cpu"))
         except (RuntimeError, UnicodeError) as error:
             raise Malformed(f"it is on an unknown device: {error}") from error
+        has_sign = dtype.is_complex or (dtype in _SIGNED)
+        allowed = dtype.is_complex, has_sign, dtype.is_complex or dtype.is_floating_point, True
+        for flag, is_allowed in zip(_FLAGS, allowed):
+            if field(json, flag, bool, False) and not is_allowed:
+                raise Malformed(f"a tensor of {dtype} cannot have {flag!r}")
         if kind != "dense":
             if is_part or kind not in _BUILDERS:
                 raise Malformed(f"it is of the unknown kind {reprlib.repr(kind)}")
@@ -118,37 +148,62 @@ class Tensors:
             raise Malformed(f"the shape {shape} and strides {strides} do not fit its {size} bytes")
         users.append(record)
 
-    def load(self, names: Iterable[str], on_saved_devices: bool) -> dict[str, torch.Tensor]:
+    def verify(self, names: Iterable[str]) -> None:
+        parts = [part for name in names for part in self.records[name].dense_parts()]
+        held = (self._entry_names[part.memory] for part in parts if part.memory is not None)
+        self.entries.verify(dict.fromkeys(held))
+
+    def load(
+        self,
+        names: Iterable[str],
+        device: torch.device | None = _CPU,
+        memories: dict[int, torch.Tensor] | None = None,
+    ) -> dict[str, torch.Tensor]:
+        """With no device, each is on its own. Calls that share `memories` give shared tensors."""
         records = {name: self.records[name] for name in names}
+        self.verify(records)
+        memories = {} if memories is None else memories
+        parts = [part for record in records.values() for part in record.dense_parts()]
         with torch.inference_mode(False), torch.no_grad(), torch_private.DisableOverrides():
-            memories: dict[int, torch.Tensor] = {}
-            for record in records.values():
-                for part in record.dense_parts():
-                    if part.memory is not None and part.memory not in memories:
-                        size = self.spans[part.memory].size
-                        memories[part.memory] = torch.empty(size, dtype=torch.uint8, device="cpu")
-            self.entries.fill((self.spans[n], memory) for n, memory in memories.items())
-            for n, memory in memories.items():
+            new = {
+                n: torch.empty(self.spans[n].size, dtype=torch.uint8, device="cpu")
+                for n in dict.fromkeys(part.memory for part in parts)
+                if n is not None and n not in memories
+            }
+            self.entries.fill((self.spans[n], memory) for n, memory in new.items())
+            for n, memory in new.items():
                 # torch counts on a bool being 0 or 1, when it sizes a masked selection for one.
                 if all(user.dtype is torch.bool for user in self._users[n]):
                     memory.clamp_(max=1)
-                if on_saved_devices:
-                    memories[n] = memory.to(usable(self._users[n][0].device))
+                memories[n] = memory.to(device or usable(self._users[n][0].device))
             made: dict[int, torch.Tensor] = {}
             for name, record in records.items():
                 if id(record) not in made:
                     made[id(record)] = _make(name, record, memories)
         return {name: made[id(record)] for name, record in records.items()}
 
-    def copy_into(self, targets: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """Overwrite dense tensors that have the stored shapes."""
+    def load_part(self, name: str, index: tuple[slice, ...]) -> torch.Tensor:
+        """A box of a dense tensor, for which only its rows are read if they lie together."""
+        record = self.records[name]
+        if not record.is_plain or record.memory is None or record.dtype is torch.bool:
+            return self.load([name])[name].detach()[index]
+        self.verify([name])
+        first, shape = index[0].start, (index[0].stop - index[0].start, *record.shape[1:])
+        rows = torch.empty(shape, dtype=record.dtype, device="cpu")
+        start = self.spans[record.memory].start + first * (rows.nbytes // len(rows))
+        self.entries.fill([(Span(start, rows.nbytes), rows)])
+        return rows[:, *index[1:]]
+
+    def copy_into(self, targets: Sequence[tuple[str, torch.Tensor]]) -> None:
+        """Overwrite dense tensors that have the stored shapes, mostly with no memory in between."""
+        self.verify(name for name, _ in targets)
         direct = []
         with torch.inference_mode(), torch_private.DisableOverrides():
             for name, target in targets:
                 if (span := self._direct_span(self.records[name], target)) is not None:
                     direct.append((span, target))
                 else:
-                    overwrite(target, self.load([name], False)[name])
+                    overwrite(target, self.load([name])[name])
             # Tied tensors would be copied once for each name.
             unique = {(span, target.data_ptr()): (span, target) for span, target in direct}
             self.entries.fill(unique.values())
@@ -173,6 +228,9 @@ class Tensors:
 
 def overwrite(target: torch.Tensor, value: torch.Tensor) -> None:
     """`copy_`, also for an expanded target and for the dtypes that it does not know."""
+    if target.dtype in SUB_BYTE:
+        target.data = value
+        return
     if target.layout is torch.strided and not target.is_quantized and not target.is_nested:
         if 0 in target.stride():
             index = tuple(slice(None) if stride else slice(1) for stride in target.stride())
