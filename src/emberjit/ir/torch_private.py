@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -118,6 +119,17 @@ DEFAULT_GROUP: tuple[dict[str, Any], str] = (
     else {"_default_pg": None},
     "_default_pg",
 )
+
+
+@functools.cache
+def implementation_offset() -> int | None:
+    """Where a tensor's Python object has the address of its `TensorImpl`."""
+    with DisableOverrides():
+        tensor = empty_strided_cpu((0,), (1,), torch.float32)
+        wanted = tensor._cdata
+    offsets = range(object.__basicsize__, TENSOR_METHODS.__basicsize__, 8)
+    word = ctypes.c_size_t.from_address
+    return next((offset for offset in offsets if word(id(tensor) + offset).value == wanted), None)
 
 
 def is_checkpointing() -> bool:

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from emberjit.backends.cpu import guard_machine as machine
+from emberjit.backends.cpu import guard_walker
 from emberjit.backends.cpu.builtins import api_address
 from emberjit.ir import predicates
 from emberjit.ir.nodes import NO_KEYWORDS, Constant, Guard, Node, Operand, Slot, Step, nodes_in
 from emberjit.ir.sizes import Expression, Symbol
 from emberjit.ir.tensors import Tensor
-from emberjit.recorder.classes import slot_of
+from emberjit.runtime.walks import Cell, Sorter, Walk, getter_of
 
 _STATE = 1
-_DESCRIPTOR_GET_SLOT = 54
-_FINAL = (dict, types.FunctionType)
 _FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 # By the `id` of a guard's function: the operation and its detail.
 _TESTS = {
@@ -30,26 +30,55 @@ _TESTS = {
     id(operator.truth): (machine.HOLDS, api_address("PyObject_IsTrue")),
     id(operator.not_): (machine.FAILS, api_address("PyObject_IsTrue")),
 }
-# Quicker ways to read an attribute, by the owner's exact type and the name.
-_GETTERS: dict[tuple[type | None, str], tuple[int, int]] = {
-    (types.FunctionType, "__code__"): (machine.BORROW, api_address("PyFunction_GetCode")),
-    (types.FunctionType, "__globals__"): (machine.BORROW, api_address("PyFunction_GetGlobals")),
-}
-_ATTRIBUTE = machine.FETCH, api_address("PyObject_GetAttr")
-_ITEM = machine.FETCH, api_address("PyObject_GetItem")
-_ENTRY = machine.BORROW, api_address("PyDict_GetItemWithError")
+_ATTRIBUTE = api_address("PyObject_GetAttr")
+_ITEM = api_address("PyObject_GetItem")
 
 
 def assemble_guards(guards: Sequence[Step], wanted: Sequence[Node]) -> Callable[[Any], Any]:
-    """A function of a site's state: the wanted values, or the number of the step that failed."""
+    """A function of a site's state: the wanted values, or the number of a step that failed.
+
+    That need not be the first one to fail. The state is a tuple.
+    """
+    if not guard_walker.can_walk():
+        return _without_walks(guards, wanted)
+    sorter, table = Sorter(guards), _Table()
+    kept = _kept(sorter, wanted)
+    for walk in sorter.walks:
+        table.walk(walk, kept.get(walk, {}))
+        table.steps(walk.steps)
+    plain = functools.cache(lambda: _without_walks(guards, wanted))
+    return table.function(wanted, lambda state: plain()(state))
+
+
+def _without_walks(guards: Sequence[Step], wanted: Sequence[Node]) -> Callable[[Any], Any]:
     table = _Table()
-    for table.number, step in enumerate(guards):
-        if type(step) is Guard:
-            table.test(step)
-        else:
-            table.known[step] = table.value(step.function, step.args, step.keywords)
-    table.add(machine.RETURN, 0, table.pack(wanted))
-    return machine.function_for(table.words, table.results + table.widest, table.objects)
+    table.steps(enumerate(guards))
+    return table.function(wanted, None)
+
+
+def _kept(sorter: Sorter, wanted: Sequence[Node]) -> dict[Walk, dict[Node, Cell]]:
+    """What each walk finds that is used outside it. Lengths that nothing uses are dropped."""
+    used: dict[Node, None] = {}
+
+    def use(operands: Iterable[Operand]) -> None:
+        for node in nodes_in(operands):
+            used[node.origin if type(node) is Tensor and node.origin else node] = None
+
+    use(wanted)
+    lent = {node for walk in sorter.walks for node in walk.lent}
+    for walk in reversed(sorter.walks):
+        steps = []
+        for number, step in reversed(walk.steps):
+            if step not in sorter.lengths or step in used or step in lent:
+                steps.append((number, step))
+                use((*step.args, *step.keywords.values()))
+        walk.steps = steps[::-1]
+    kept: dict[Walk, dict[Node, Cell]] = {}
+    for node in used:
+        cell = sorter.cell(node) if type(node) is Slot else sorter.cells.get(node)
+        if cell is not None and node not in lent:
+            kept.setdefault(cell.walk, {})[node] = cell
+    return kept
 
 
 class _Table:
@@ -59,45 +88,48 @@ class _Table:
         self.words: list[int] = []
         self.objects: list[object] = []
         self.known: dict[Node | Expression, int] = {}
-        # The operands whose exact type is a function's or a dict's, and so cannot change.
-        self.types: dict[int, type] = {}
         self.number = self.widest = 0
         self.results = 1
 
     def add(self, operation: int, detail: int, first: int = 0, second: int = 0) -> None:
         self.words += operation + 16 * self.number, detail, first, second
 
-    def test(self, guard: Step) -> None:
-        test = _TESTS.get(id(guard.function))
-        if test is None:
-            function = getattr(guard.function, "native", guard.function)
-            self.add(*_TESTS[id(operator.truth)], self.value(function, guard.args, guard.keywords))
-        else:
-            operands = list(map(self._operand, guard.args))
-            if test[0] == machine.TYPED and any(guard.args[1] is cls for cls in _FINAL):
-                self.types[operands[0]] = guard.args[1]
-            if guard.function is predicates.lacks and self._is_entry(*guard.args):
-                self._search(machine.LACKS, *operands)
+    def function(self, wanted: Sequence[Node], otherwise: Any) -> Callable[[Any], Any]:
+        self.add(machine.RETURN, 0, self.pack(wanted))
+        return machine.function_for(self.words, self.results + self.widest, self.objects, otherwise)
+
+    def walk(self, walk: Walk, kept: Mapping[Node, Cell]) -> None:
+        if not walk.main and not kept:
+            return
+        lent = {node: self.known[node] // 2 for node in walk.lent}
+        code, cells = walk.tables(lent, list(kept.values()))
+        self.objects += code, cells, *(value for _, value in walk.constants.values())
+        self.add(machine.WALK, 0, code.buffer_info()[0], cells.buffer_info()[0])
+        for node in kept:
+            self.known[node] = self._result()
+
+    def steps(self, numbered: Iterable[tuple[int, Step]]) -> None:
+        for self.number, step in numbered:
+            if type(step) is not Guard:
+                self.known[step] = self.value(step.function, step.args, step.keywords)
+            elif test := _TESTS.get(id(step.function)):
+                self.add(*test, *map(self._operand, step.args))
             else:
-                self.add(*test, *operands)
+                function = getattr(step.function, "native", step.function)
+                result = self.value(function, step.args, step.keywords)
+                self.add(*_TESTS[id(operator.truth)], result)
 
     def value(
         self, function: Any, args: Sequence[Operand], keywords: Mapping[str, Operand] = NO_KEYWORDS
     ) -> int:
         if function is operator.getitem:
-            owner = self._operand(args[0])
-            if self._is_entry(*args):
-                self._search(machine.ENTRY, owner, self._operand(args[1]))
-                return self._result()
-            return self._fetch(_ENTRY if self.types.get(owner) is dict else _ITEM, owner, args[1])
+            return self._fetch(_ITEM, self._operand(args[0]), args[1])
         if function is getattr and len(args) == 2 and type(args[1]) is str:
-            owner, name = self._operand(args[0]), sys.intern(args[1])
-            return self._fetch(_GETTERS.get((self.types.get(owner), name), _ATTRIBUTE), owner, name)
+            return self._fetch(_ATTRIBUTE, self._operand(args[0]), sys.intern(args[1]))
         if type(function) is types.MethodWrapperType and function.__name__ == "__get__":
             field = function.__self__
             if type(field) in _FIELDS and len(args) == 1:
-                getter = machine.FETCH, slot_of(type(field), _DESCRIPTOR_GET_SLOT)
-                return self._fetch(getter, self._constant(field), *args)
+                return self._fetch(getter_of(field), self._constant(field), *args)
         names = self._constant(tuple(keywords)) if keywords else 0
         given = (*args, *keywords.values())
         return self._gather(machine.CALL, given, self._constant(function), names)
@@ -105,17 +137,8 @@ class _Table:
     def pack(self, items: Sequence[Operand]) -> int:
         return self._gather(machine.PACK, items, 0, 0)
 
-    def _is_entry(self, owner: Operand, key: Operand) -> bool:
-        is_dict = self.types.get(self._operand(owner)) is dict
-        return machine.HAS_DICT_VERSIONS and is_dict and type(key) is str
-
-    def _search(self, operation: int, owner: int, key: int) -> None:
-        """No dict has the version 0."""
-        self.add(operation, 0, owner, key)
-        self.words.append(0)
-
-    def _fetch(self, way: tuple[int, int], owner: int, key: Operand) -> int:
-        self.add(*way, owner, self._operand(key))
+    def _fetch(self, function: int, owner: int, key: Operand) -> int:
+        self.add(machine.FETCH, function, owner, self._operand(key))
         return self._result()
 
     def _gather(self, operation: int, items: Sequence[Operand], first: int, second: int) -> int:
@@ -131,8 +154,6 @@ class _Table:
 
     def _constant(self, value: object) -> int:
         self.objects.append(value)
-        if type(value) is dict:
-            self.types[id(value)] = dict
         return id(value)
 
     def _operand(self, operand: Operand) -> int:

@@ -114,9 +114,9 @@ def cause_of_miss(site: Site, state: Sequence[Any]) -> tuple[str | None, bool]:
         if type(failed) is not int:
             return "a check on the tensors' values, or on sizes computed from them, failed", True
         if guards and (nearest is None or failed / len(guards) > nearest[0]):
-            nearest = failed / len(guards), guards[: failed + 1]
+            nearest = failed / len(guards), guards
     if nearest is None:
         return None, False
     evaluator = Evaluator({}, state)
-    evaluator.first_failure(nearest[1][:-1])
-    return _describe_miss(nearest[1][-1], evaluator), False
+    first = evaluator.first_failure(nearest[1])
+    return None if first is None else _describe_miss(nearest[1][first], evaluator), False

@@ -10,9 +10,7 @@ state. The machine holds a reference to each result until it returns.
 | Operation | Detail | |
 |---|---|---|
 | FETCH | a C function | The result is `detail(first, second, NULL)`. |
-| BORROW | a C function | The same, where the function gives a borrowed reference. |
-| ENTRY, LACKS | a version | `first[second]` is the result, or must be missing. `first` is a dict, |
-| | | and is not searched while it has that version. A word for the entry follows. |
+| WALK | | Runs the walk (`guard_walker`) whose code and cells are the operands. |
 | CALL | a count | The result is `first` called on as many operands, which follow in the table, |
 | | | with the names in the tuple `second`, if any, for the last ones. |
 | PACK | a count | The result is a tuple of as many operands, which follow. |
@@ -29,20 +27,13 @@ from __future__ import annotations
 import functools
 import re
 import struct
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from emberjit.backends.cpu import guard_walker
 from emberjit.backends.cpu.builtins import ONE_ARGUMENT, builtin
 
-FETCH, CALL, PACK, HOLDS, FAILS, SAME, TYPED, RETURN, BORROW, ENTRY, LACKS = range(11)
-# Until 3.12 every change gives a dict a version that no dict has had. It follows the length.
-HAS_DICT_VERSIONS = sys.version_info < (3, 13)
-
-_NUMBERS = {
-    "TYPE_OFFSET": object.__basicsize__ - 8,
-    "VERSION_OFFSET": object.__basicsize__ + 8,
-}
+FETCH, CALL, PACK, HOLDS, FAILS, SAME, TYPED, RETURN, WALK = range(9)
 
 _TEXT = """
 define ptr @run_guards(ptr %own, ptr %state) nounwind {
@@ -62,10 +53,11 @@ begin:
   br label %next
 
 next:
-  %at = phi ptr [%start, %begin], [%after, %passed], [%following, %keep], [%beyond, %lacks]
-  %count = phi i64 [1, %begin], [%count, %passed], [%more, %keep], [%count, %lacks]
+  %at = phi ptr [%start, %begin], [%after, %passed], [%following, %keep], [%after, %walk]
+  %count = phi i64 [1, %begin], [%count, %passed], [%more, %keep], [%reached, %walk]
   %head = load i64, ptr %at
   %operation = and i64 %head, 15
+  %current = lshr i64 %head, 4
   %at1 = getelementptr i64, ptr %at, i64 1
   %at2 = getelementptr i64, ptr %at, i64 2
   %at3 = getelementptr i64, ptr %at, i64 3
@@ -77,51 +69,24 @@ next:
   OPERAND(second, %at3)
   switch i64 %operation, label %fetch [
     i64 1, label %gather  i64 2, label %gather  i64 3, label %ask  i64 4, label %ask
-    i64 5, label %same  i64 6, label %typed  i64 7, label %return  i64 8, label %borrow
-    i64 9, label %search  i64 10, label %search
+    i64 5, label %same  i64 6, label %typed  i64 7, label %return  i64 8, label %walk
   ]
 
 fetch:
   %fetched = call ptr %function(ptr %first, ptr %second, ptr null)
   br label %made
-borrow:
-  %borrowed = call ptr %function(ptr %first, ptr %second, ptr null)
-  %unlent = icmp eq ptr %borrowed, null
-  br i1 %unlent, label %raised, label %retain
-search:
-  %beyond = getelementptr i64, ptr %after, i64 1
-  %version_at = getelementptr i8, ptr %first, i64 VERSION_OFFSET
-  %version = load i64, ptr %version_at
-  %unchanged = icmp eq i64 %version, %detail
-  br i1 %unchanged, label %recall, label %look
-look:
-  %looked = call ptr $PyDict_GetItemWithError(ptr %first, ptr %second)
-  %trouble = call ptr $PyErr_Occurred()
-  %untroubled = icmp eq ptr %trouble, null
-  br i1 %untroubled, label %remember, label %raised
-remember:
-  store i64 %version, ptr %at1
-  store ptr %looked, ptr %after
-  br label %recall
-recall:
-  %value = load ptr, ptr %after
-  %missing = icmp eq ptr %value, null
-  %must_lack = icmp eq i64 %operation, 10
-  br i1 %must_lack, label %lacks, label %has
-lacks:
-  br i1 %missing, label %next, label %failed
-has:
-  br i1 %missing, label %failed, label %retain
-retain:
-  %lent = phi ptr [%borrowed, %borrow], [%value, %has]
-  %resumed = phi ptr [%after, %borrow], [%beyond, %has]
-  ; A count that is negative as 32 bits belongs to an immortal object, and stays as it is.
-  %references = load i32, ptr %lent
-  %mortal = icmp sge i32 %references, 0
-  %step = zext i1 %mortal to i32
-  %increased = add i32 %references, %step
-  store i32 %increased, ptr %lent
-  br label %made
+walk:
+  %reached = call i64 @walk(ptr %first, ptr %second, ptr %results, i64 %count)
+  %stopped = icmp slt i64 %reached, 0
+  br i1 %stopped, label %why, label %next
+why:
+  %unsure = icmp eq i64 %reached, UNSURE
+  %culprit = xor i64 %reached, -1
+  br i1 %unsure, label %retry, label %raised
+retry:
+  %otherwise = call ptr $PyTuple_GetItem(ptr %own, i64 1)
+  %retried = call ptr $PyObject_CallOneArg(ptr %otherwise, ptr %state)
+  br label %release
 gather:
   %k = phi i64 [0, %next], [0, %next], [%k1, %copy]
   %item_at = getelementptr i64, ptr %after, i64 %k
@@ -163,8 +128,8 @@ put:
   %j1 = add i64 %j, 1
   br label %fill
 made:
-  %result = phi ptr [%fetched, %fetch], [%lent, %retain], [%returned, %invoke], [%tuple, %fill]
-  %following = phi ptr [%after, %fetch], [%resumed, %retain], [%item_at, %invoke], [%item_at, %fill]
+  %result = phi ptr [%fetched, %fetch], [%returned, %invoke], [%tuple, %fill]
+  %following = phi ptr [%after, %fetch], [%item_at, %invoke], [%item_at, %fill]
   %absent = icmp eq ptr %result, null
   br i1 %absent, label %raised, label %keep
 keep:
@@ -195,6 +160,7 @@ passed:
   br label %next
 
 raised:
+  %raiser = phi i64 [%culprit, %why], [%current, %pack], [%current, %made], [%current, %ask]
   %error = call ptr $PyErr_Occurred()
   %silent = icmp eq ptr %error, null
   br i1 %silent, label %failed, label %classify
@@ -207,7 +173,8 @@ forget:
   call void $PyErr_Clear()
   br label %failed
 failed:
-  %number = lshr i64 %head, 4
+  %number = phi i64 [%raiser, %raised], [%raiser, %forget], [%current, %answered],
+    [%current, %same], [%current, %typed]
   %failure = call ptr $PyLong_FromSsize_t(i64 %number)
   br label %release
 return:
@@ -215,9 +182,9 @@ return:
   br label %release
 release:
   %outcome = phi ptr [null, %classify], [%failure, %failed], [%first, %return],
-    [%outcome, %lower], [%outcome, %let_go]
+    [%retried, %retry], [%outcome, %lower], [%outcome, %let_go]
   %held = phi i64 [%count, %classify], [%count, %failed], [%count, %return],
-    [%last, %lower], [%last, %let_go]
+    [%count, %retry], [%last, %lower], [%last, %let_go]
   %last = sub i64 %held, 1
   %released = icmp eq i64 %last, 0
   br i1 %released, label %leave, label %drop
@@ -251,13 +218,18 @@ _OPERAND = r"""%\1.word = load i64, ptr \2
 
 @functools.cache
 def _module_text() -> str:
-    text = re.sub(r"OPERAND\((\w+), (%\w+)\)", _OPERAND, _TEXT)
-    for name, number in _NUMBERS.items():
+    text = re.sub(r"OPERAND\((\w+), (%\w+)\)", _OPERAND, _TEXT + guard_walker.text())
+    for name, number in guard_walker.NUMBERS.items():
         text = text.replace(name, str(number))
     return text
 
 
-def function_for(words: Sequence[int], room: int, objects: Sequence[object]) -> Callable[..., Any]:
-    """`room` counts the results and the operands of a call; `objects` are those in the table."""
+def function_for(
+    words: Sequence[int], room: int, objects: Sequence[object], otherwise: Callable[[Any], Any]
+) -> Callable[..., Any]:
+    """`room` counts the results and the operands of a call; `objects` are those in the table.
+
+    Where a walk is unsure, the answer is what `otherwise` says of the state.
+    """
     table = bytearray(struct.pack(f"{1 + len(words)}Q", 8 * room, *words))
-    return builtin(_module_text(), "run_guards", ONE_ARGUMENT, (table, tuple(objects)))
+    return builtin(_module_text(), "run_guards", ONE_ARGUMENT, (table, otherwise, tuple(objects)))
