@@ -46,8 +46,8 @@ def _translations() -> Translations:
 
 def _decode(code: CodeType) -> Program:
     translations, out = _translations(), Assembler(code)
-    bytecode: Any = dis.Bytecode(code)
-    entries = iter(bytecode.exception_entries)
+    bytecode: Any = code.co_exceptiontable and dis.Bytecode(code)
+    entries = iter(bytecode.exception_entries if bytecode else ())
     entry = next(entries, None)
     for source in dis.get_instructions(code):
         while entry is not None and entry.end <= source.offset:

@@ -88,6 +88,8 @@ class Program:
         preamble: Callable[[Any], Any] | None = None,
     ) -> None:
         self.instructions = instructions
+        # What the recorder has made of each instruction that it has reached.
+        self.prepared: list[Any] = [None] * len(instructions)
         self.spans = spans
         self.preamble = preamble
         self.name = code.co_name

@@ -192,7 +192,11 @@ def apply(
 
 @instruction("CALL")
 def call(machine: Machine, frame: Frame, count: int, names: tuple[str, ...]) -> None:
-    function, *args = [value for value in frame.stack[-count - 2 :] if value is not EMPTY]
+    function, first, *args = frame.stack[-count - 2 :]
+    if function is EMPTY:
+        function = first
+    elif first is not EMPTY:
+        args.insert(0, first)
     keywords = {}
     if names:
         keywords = dict(zip(names, args[-len(names) :]))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from emberjit.ir.nodes import Constant, Guard, Node, Operand, Slot, Step
+from emberjit.ir.nodes import LEAVES, Constant, Guard, Node, Operand, Slot, Step
 from emberjit.ir.sizes import Expression, Size, Symbol
 from emberjit.ir.tensors import Tensor
 
@@ -48,8 +48,15 @@ class Evaluator:
 
     def perform(self, step: Step) -> Any:
         function: Any = step.function
-        keywords = {name: self.value(operand) for name, operand in step.keywords.items()}
-        result = self.values[step] = function(*map(self.value, step.args), **keywords)
+        values, args = self.values, []
+        for operand in step.args:
+            kind = type(operand)
+            if kind is Step:
+                args.append(values[operand])
+            else:
+                args.append(operand if id(kind) in LEAVES else self.value(operand))
+        keywords = step.keywords and {name: self.value(one) for name, one in step.keywords.items()}
+        result = values[step] = function(*args, **keywords)
         return result
 
     def first_failure(self, guards: Sequence[Step]) -> int | None:

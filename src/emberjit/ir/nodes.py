@@ -8,12 +8,15 @@ an object that would otherwise be taken for one of the former.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import CodeType, FunctionType, NoneType
 from typing import Any, NamedTuple, TypeAlias
 
 from emberjit.ir.sizes import Expression
 
 Operand: TypeAlias = Any
 NO_KEYWORDS: Mapping[str, Operand] = {}
+# The commonest types of operands that stand for themselves. By `id`: not every class hashes.
+LEAVES = frozenset(map(id, (str, int, bool, dict, type, NoneType, FunctionType, CodeType)))
 
 
 class Location(NamedTuple):
@@ -65,7 +68,7 @@ class Step(Node):
     arguments reads that tensor as it is at the step's place in the graph.
     """
 
-    __slots__ = ("args", "function", "keywords", "location", "name", "required")
+    __slots__ = ("args", "function", "keywords", "location", "name", "path", "required")
 
     def __init__(
         self,
@@ -87,6 +90,8 @@ class Step(Node):
         self.location = location
         # The parameter that first received its value, for reports.
         self.name: str | None = None
+        # What `history.origin_key` has made of it.
+        self.path: int | None = None
 
 
 class Guard(Step):

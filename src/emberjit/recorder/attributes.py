@@ -21,7 +21,7 @@ from emberjit.interpreter.machine import Raised
 from emberjit.interpreter.twins import StandIn, protocols
 from emberjit.recorder import classes, fields
 from emberjit.recorder.classes import lookup
-from emberjit.recorder.mappings import entries_of
+from emberjit.recorder.mappings import constant_entries, entries_of
 from emberjit.recorder.plain_data import as_builtin
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.sequences import items_of, new_tuple
@@ -183,7 +183,7 @@ def _overrides_instances(tracer: Tracer, attribute: Value) -> bool:
 def _of_instance(tracer: Tracer, owner: Value, name: str, namespace: Value | None = None) -> Found:
     cls = owner.cls
     attribute = lookup(tracer, cls, name)
-    if not _overrides_instances(tracer, attribute):
+    if attribute is EMPTY or not _overrides_instances(tracer, attribute):
         namespace = namespace or instance_dict(tracer, owner)
         if namespace is not None:
             own = entries_of(tracer, namespace).named(tracer, name)
@@ -276,7 +276,12 @@ def native_lookup(wrapper: Any) -> Any:
 
 @models(getattr)
 def get_attribute(tracer: Tracer, owner: Value, name: Value, default: Value = EMPTY) -> Value:
-    text, cls = name_of(tracer, name), tracer.type_of(owner)
+    text = name.real if name.fixed and name.cls is str else name_of(tracer, name)
+    cls = owner.cls if owner.typed else tracer.type_of(owner)
+    if cls is types.ModuleType and not text.startswith("__"):
+        own = constant_entries(tracer, _module_dict(tracer.fix(owner))).named(tracer, text)
+        if own is not EMPTY and not tracer.is_lazy_import(own):
+            return own
     getter = lookup(tracer, cls, "__getattribute__")
     if getter.cls is types.WrapperDescriptorType:
         find = native_lookup(tracer.fix(getter))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 import types
@@ -48,12 +49,12 @@ _families: dict[object, General | None] = {}
 def dispatch(tracer: Tracer, function: Value, args: Args, keywords: Keywords) -> Value:
     cls = function.cls
     if cls is types.FunctionType:
-        if function.real in MODELS or function.real in PURE or function.real in TWINS:
+        if (real := function.real) in MODELS or real in PURE or real in TWINS:
             return call_native(tracer, tracer.fix(function), args, keywords)
         return inline(tracer, function, args, keywords)
     if cls is types.MethodType or (cls in _BOUND and function.unbuilt):
-        target, instance = (fields.get(tracer, function, n) for n in ("__func__", "__self__"))
-        return tracer.call(target, [instance, *args], keywords)
+        target = fields.get(tracer, function, "__func__")
+        return tracer.call(target, [fields.get(tracer, function, "__self__"), *args], keywords)
     if cls in _DESCRIPTORS:
         tracer.type_of(function)
         if not args or not issubclass(tracer.type_of(args[0]), function.real.__objclass__):
@@ -94,11 +95,14 @@ def _family_of(native: object) -> General | None:
 
 def _call_builtin(tracer: Tracer, function: Value, args: Args, keywords: Keywords) -> Value:
     real = function.real
-    if is_known(real):
-        if not function.fixed:
+    if real in MODELS or is_known(real):
+        if function.fixed:
+            pass
+        elif real.__self__ is None or isinstance(real.__self__, types.ModuleType):
+            tracer.fix(function)
+        else:
             # A method bound to a class or a descriptor is a new object at each access.
-            stable = real.__self__ is None or isinstance(real.__self__, types.ModuleType)
-            tracer.trace.guard(operator.is_ if stable else operator.eq, function.node, real)
+            tracer.trace.guard(operator.eq, function.node, real)
         return call_native(tracer, real, args, keywords)
     tracer.type_of(function)
     for base in type(real.__self__).__mro__:
@@ -122,6 +126,10 @@ def call_native(tracer: Tracer, native: Any, args: Args, keywords: Keywords) -> 
         result = entry.model(tracer, *args, **keywords)
         if result is not None:
             return result
+    return call_unmodelled(tracer, native, args, keywords)
+
+
+def call_unmodelled(tracer: Tracer, native: Any, args: Args, keywords: Keywords) -> Value:
     twin = TWINS.get(native)
     if native in PURE or getattr(native, "__objclass__", None) in _PURE_CLASSES:
         try:
@@ -234,52 +242,33 @@ def inline(
     opened: bool = False,
 ) -> Value:
     """Enter a Python function, even an opaque one if `opened`. A TypeError is made natively."""
-    if function.fixed and is_hidden(function.real.__globals__):
-        real = function.real
-        code, namespace = real.__code__, real.__globals__
-
-        def part(name: str) -> Value:
-            return Value(getattr(real, name))
-
+    is_twin = function.fixed and is_hidden(function.real.__globals__)
+    part = _twins_part if is_twin else fields.get
+    if is_twin:
+        code, namespace = function.real.__code__, function.real.__globals__
     else:
-
-        def part(name: str) -> Value:
-            return fields.get(tracer, function, name)
-
-        code, namespace = tracer.fix(part("__code__")), tracer.fix(part("__globals__"))
+        code = tracer.fix(part(tracer, function, "__code__"))
+        namespace = tracer.fix(part(tracer, function, "__globals__"))
+    program = tracer.inlined.get((id(code), id(namespace)))
+    if program is None:
         wrapped = UNWRAPPED.get((namespace.get("__name__"), code.co_qualname))
         if wrapped in code.co_freevars:
-            cell = items_of(tracer, part("__closure__")).item(
-                tracer, Value(code.co_freevars.index(wrapped))
-            )
+            cells = items_of(tracer, part(tracer, function, "__closure__"))
+            cell = cells.item(tracer, Value(code.co_freevars.index(wrapped)))
             return tracer.call(tracer.read_cell(cell), args, keywords)
-        if not is_hidden(namespace) and (
-            (not opened and is_opaque(namespace.get("__name__"), code.co_qualname))
-            or not code.co_flags & inspect.CO_OPTIMIZED
-        ):
-            raise Unmodelled
-    try:
-        program = program_of(code)
-    except UnknownBytecodeError:
-        raise Unmodelled from None
+        program = _admit(tracer, code, namespace, opened=opened)
     binding = bind(program, args, keywords)
     if binding is None:
         raise Unmodelled
-    is_debugged = not DEBUGGERS.isdisjoint(program.names)
-    if (is_debugged or not INTERNALS.isdisjoint(program.names)) and not is_hidden(namespace):
-        if tracer.location() is not None:
-            raise Unmodelled
-        # This is the jitted function itself, so nothing of the call would be compiled.
-        tracer.start = Location(program.file, code.co_firstlineno, program.name)
-        raise GiveUp(Fallback.DEBUGGER if is_debugged else Fallback.INTERNALS)
-    if len(tracer.frames) > LIMITS.inlined_frames + _HIDDEN_DEPTH:
+    hidden = is_twin or is_hidden(namespace)
+    is_deep = len(tracer.frames) > LIMITS.inlined_frames
+    if is_deep and len(tracer.frames) > LIMITS.inlined_frames + _HIDDEN_DEPTH:
         raise GiveUp(Fallback.DEPTH)
-    is_deep = len(tracer.frames) > LIMITS.inlined_frames and not is_hidden(namespace)
-    if is_deep or program in tracer.lessons.abandoned:
+    if (is_deep := is_deep and not hidden) or program in tracer.lessons.abandoned:
         tracer.fallback = Fallback.DEPTH if is_deep else Fallback.NO_TENSORS
         raise GiveUp(tracer.fallback) if tracer.lessons.strict else Unmodelled
     variables = binding.named
-    if not is_hidden(namespace):
+    if not hidden:
         _name_arguments(program, variables)
     if program.flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         is_watched = async_generators.has_hooks
@@ -290,14 +279,14 @@ def inline(
     if program.preamble is not None and not prepared:
         return tracer.apply(protocols.start_expression, [function, Value(program.preamble), *args])
     if EMPTY in variables:
-        _fill_defaults(tracer, program, variables, part)
+        _fill_defaults(tracer, program, variables, functools.partial(part, tracer, function))
     if program.flags & inspect.CO_VARARGS:
         variables.append(new_tuple(binding.extra))
     if program.flags & inspect.CO_VARKEYWORDS:
         variables.append(new_dict(binding.extra_keywords))
     variables += [EMPTY] * (len(program.variables) - len(variables) - program.free)
     if program.free:
-        closure = part("__closure__")
+        closure = part(tracer, function, "__closure__")
         closure.typed = True
         cells = items_of(tracer, closure)
         for index in range(program.free):
@@ -311,11 +300,39 @@ def inline(
     return _new_generator(tracer, frame, function)
 
 
+def _twins_part(tracer: Tracer, function: Value, name: str) -> Value:
+    return Value(getattr(function.real, name))
+
+
+def _admit(tracer: Tracer, code: types.CodeType, namespace: Any, *, opened: bool) -> Program:
+    """The program of code that may be inlined, which a recording decides once."""
+    hidden = is_hidden(namespace)
+    if not hidden and (
+        (not opened and is_opaque(namespace.get("__name__"), code.co_qualname))
+        or not code.co_flags & inspect.CO_OPTIMIZED
+    ):
+        raise Unmodelled
+    try:
+        program = program_of(code)
+    except UnknownBytecodeError:
+        raise Unmodelled from None
+    is_debugged = not DEBUGGERS.isdisjoint(program.names)
+    if (is_debugged or not INTERNALS.isdisjoint(program.names)) and not hidden:
+        if tracer.location() is not None:
+            raise Unmodelled
+        # This is the jitted function itself, so nothing of the call would be compiled.
+        tracer.start = Location(program.file, code.co_firstlineno, program.name)
+        raise GiveUp(Fallback.DEBUGGER if is_debugged else Fallback.INTERNALS)
+    if not opened:
+        tracer.inlined[id(code), id(namespace)] = program
+    return program
+
+
 def _name_arguments(program: Program, arguments: list[Value]) -> None:
-    for name, value in zip(program.variables, arguments):
+    for value in arguments:
         step = None if value is EMPTY else value.node
         if type(step) is Step and step.name is None and step.args and type(step.args[0]) is Slot:
-            step.name = name
+            step.name = program.variables[arguments.index(value)]
 
 
 def _fill_defaults(

@@ -10,8 +10,6 @@ from emberjit.bytecode import Program
 from emberjit.ir.nodes import Operand, Slot, Step
 from emberjit.recorder.values import ATOMS
 
-_LONGEST_PATH = 100
-
 
 class Witness(Protocol):
     """It is told of each change before that is made, by recordings and by their replays."""
@@ -78,16 +76,26 @@ class History:
         return self.observe(key, size)
 
 
-def origin_key(operand: Operand, depth: int = 0) -> int:
+def origin_key(operand: Operand) -> int:
     """The same in every recording that reaches a value by the same path."""
-    if isinstance(operand, Step):
-        if depth > _LONGEST_PATH:
-            return 0
-        # What follows the first argument is a key or an index, whose own path matters little.
-        deeper = [depth + 1, *[_LONGEST_PATH] * len(operand.args)]
-        return hash((operand.function, *map(origin_key, operand.args, deeper)))
-    if isinstance(operand, Slot):
-        return hash(("slot", operand.index))
+    chain = []
+    while isinstance(operand, Step) and operand.path is None:
+        chain.append(operand)
+        operand = operand.args[0] if operand.args else None
+    key = operand.path if isinstance(operand, Step) else _part(operand)
+    assert key is not None
+    for step in reversed(chain):
+        key = step.path = hash((step.function, key, *map(_part, step.args[1:])))
+    return key
+
+
+def _part(operand: Operand, *, deep: bool = True) -> int:
+    """What follows a step's first argument is a key or an index, whose own path matters little."""
     if type(operand) in ATOMS:
         return hash(operand)
+    if isinstance(operand, Step):
+        parts = (_part(arg, deep=False) for arg in operand.args)
+        return hash((operand.function, *parts)) if deep else 0
+    if isinstance(operand, Slot):
+        return hash(("slot", operand.index))
     return id(operand) if isinstance(operand, dict | type) else 0

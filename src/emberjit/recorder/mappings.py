@@ -76,7 +76,11 @@ class Entries:
         return self._get(tracer, filed)
 
     def named(self, tracer: Tracer, name: str) -> Value:
-        return self.get(tracer, Value(name)) if self.unsteady else self._get(tracer, name)
+        if self.unsteady:
+            return self.get(tracer, Value(name))
+        if self.known is None and not self.changed:
+            return self.read.get(name) or self._on_entry(tracer, name)
+        return self._get(tracer, name)
 
     def _get(self, tracer: Tracer, filed: Any) -> Value:
         if self.known is not None:
@@ -291,7 +295,10 @@ _LISTINGS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
 
 
 def base_of(cls: type) -> type | None:
-    return next((base for base in _LISTINGS if issubclass(cls, base)), None)
+    for base in _LISTINGS:
+        if issubclass(cls, base):
+            return base
+    return None
 
 
 def entries_of(tracer: Tracer, value: Value) -> Entries:

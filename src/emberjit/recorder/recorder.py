@@ -12,7 +12,6 @@ from emberjit.bytecode import program_of
 from emberjit.bytecode.primitives import LAZY_IMPORT, MISSING, reraise
 from emberjit.interpreter import plain, stubs
 from emberjit.interpreter.frames import Frame, Status
-from emberjit.interpreter.instructions import INSTRUCTIONS
 from emberjit.interpreter.machine import Raised
 from emberjit.interpreter.twins import generators, protocols
 from emberjit.recorder import fields
@@ -23,14 +22,13 @@ from emberjit.recorder.history import History, Lessons
 from emberjit.recorder.mappings import constant_entries, new_dict
 from emberjit.recorder.natives.exceptions import exception_fields
 from emberjit.recorder.natives.objects import keywords_in
+from emberjit.recorder.prepared import has_model, prepare
 from emberjit.recorder.reasons import LIMITS, Cut, CutBefore, Fallback, Unmodelled
 from emberjit.recorder.sequences import items_of, new_tuple
-from emberjit.recorder.table import MODELS
 from emberjit.recorder.tracer import NativeCall, Tracer
 from emberjit.recorder.values import EMPTY, NONE, Value, new_object
 
 _CELL = vars(types.CellType)["cell_contents"]
-_FUNCTIONS = (types.BuiltinFunctionType, types.FunctionType)
 # Twins stand for C code, so they use the built-ins as they were before any program ran.
 _BUILTINS = dict(vars(sys.modules["builtins"]))
 
@@ -56,10 +54,10 @@ class Recorder(Tracer):
                 if dropped:
                     self._close_dropped()
                     continue
-                name, arguments, _, _ = frame.program.instructions[position]
+                instruction = frame.program.prepared[position] or prepare(frame.program, position)
                 frame.position = position + 1
                 self.instructions += 1
-                INSTRUCTIONS[name](self, frame, *arguments)
+                instruction(self, frame)
                 continue
             except Raised as raised:
                 error, again = raised.value, raised.again
@@ -121,9 +119,9 @@ class Recorder(Tracer):
         try:
             return dispatch(self, function, args, keywords)
         except Unmodelled:
-            return self._unmodelled(function, args, keywords)
+            return self.leave_to_native(function, args, keywords)
 
-    def _unmodelled(
+    def leave_to_native(
         self, function: Value, args: Sequence[Value], keywords: Mapping[str, Value]
     ) -> Value:
         if not take_detour(self, function, args, keywords):
@@ -132,12 +130,12 @@ class Recorder(Tracer):
 
     def apply(self, function: Any, args: Sequence[Value]) -> Value:
         """Most instructions come here with a function that has a model, which needs no lookup."""
-        if type(function) not in _FUNCTIONS or function not in MODELS:
+        if not has_model(function):
             return self.call(Value(function), args, {})
         try:
             return call_native(self, function, args, {})
         except Unmodelled:
-            return self._unmodelled(Value(function), args, {})
+            return self.leave_to_native(Value(function), args, {})
 
     def call_unpacked(self, function: Value, args: Value, keywords: Value) -> Value:
         try:
@@ -162,14 +160,16 @@ class Recorder(Tracer):
     def load_global(self, frame: Frame[Value], name: str) -> Value:
         if frame.hidden:
             return Value(frame.globals[name] if name in frame.globals else _BUILTINS[name])
-        value = constant_entries(self, frame.globals).named(self, name)
+        entries = self.namespaces.get(id(frame.globals)) or constant_entries(self, frame.globals)
+        value = entries.named(self, name)
         return constant_entries(self, frame.builtins).named(self, name) if value is EMPTY else value
 
     def new_cell(self, content: Value) -> Value:
         return new_object(types.CellType, cell_contents=content)
 
     def read_cell(self, cell: Value) -> Value:
-        return fields.read(self, cell, _CELL)
+        content = cell.shadow and cell.shadow.fields.get("cell_contents")
+        return content or fields.read(self, cell, _CELL)
 
     def write_cell(self, cell: Value, content: Value) -> None:
         fields.write(self, cell, _CELL, content)

@@ -124,9 +124,9 @@ def _is_negative(tracer: Tracer, size: Operand) -> bool:
 
 
 def items_of(tracer: Tracer, value: Value) -> Items:
-    if not issubclass(value.cls, list | tuple):
+    if not issubclass(value.cls, (list, tuple)):
         raise Unmodelled
-    shadow = tracer.shadow(value)
+    shadow = value.shadow or tracer.shadow(value)
     if shadow.content is None:
         shadow.content = Items(None, shadow.source)
     content: Items = shadow.content

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from emberjit.ir.nodes import (
+    LEAVES,
     NO_KEYWORDS,
     Constant,
     Guard,
@@ -60,7 +61,7 @@ class Trace:
         key = _key_of(kind, function, args, keywords)
         step = self._steps.get(key)
         if step is None:
-            late = any(node.late for node in nodes_in((*args, *keywords.values())))
+            late = _any_late((*args, *keywords.values()) if keywords else args)
             step = kind(function, args, keywords, hint=hint, late=late, required=required)
             self.append(step)
             self._steps[key] = step
@@ -89,7 +90,21 @@ def _key_of(
 ) -> Hashable:
     if keywords:
         args = (args, tuple(keywords.items()))
-    return (kind, function, *map(_key, args))
+    key = [kind, function]
+    for operand in args:
+        key.append(operand if type(operand) is Step or type(operand) is str else _key(operand))
+    return tuple(key)
+
+
+def _any_late(operands: Iterable[Operand]) -> bool:
+    for operand in operands:
+        kind = type(operand)
+        if kind is Step:
+            if operand.late:
+                return True
+        elif id(kind) not in LEAVES and any(node.late for node in nodes_in((operand,))):
+            return True
+    return False
 
 
 def _key(operand: Operand) -> Any:
@@ -130,7 +145,12 @@ def prune(steps: list[Any], used: set[Node]) -> list[Any]:
 
 
 def use(operands: Iterable[Operand], used: set[Node]) -> None:
-    for node in nodes_in(operands):
-        used.add(node)
-        if origin := getattr(node, "origin", None):
-            used.add(origin)
+    for operand in operands:
+        kind = type(operand)
+        if kind is Step:
+            used.add(operand)
+        elif id(kind) not in LEAVES:
+            for node in nodes_in((operand,)):
+                used.add(node)
+                if origin := getattr(node, "origin", None):
+                    used.add(origin)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from emberjit.bytecode import Program
 from emberjit.bytecode.primitives import MISSING
 from emberjit.interpreter.frames import Frame
 from emberjit.interpreter.machine import Machine
@@ -18,7 +19,7 @@ from emberjit.ir.sizes import Expression, symbolic
 from emberjit.recorder.history import History, Lessons, origin_key
 from emberjit.recorder.reasons import LIMITS, Cut, CutBefore, Fallback
 from emberjit.recorder.trace import Trace
-from emberjit.recorder.values import ATOMS, INTERNED, SCALARS, SINGLETONS, Shadow, Value
+from emberjit.recorder.values import ATOMS, INTERNED, SCALARS, SINGLETONS, Shadow, Value, as_operand
 
 
 class NativeCall(NamedTuple):
@@ -30,11 +31,14 @@ class NativeCall(NamedTuple):
     outcome: tuple[Any, BaseException | None] | None = None
 
 
+_location = functools.lru_cache(maxsize=1024)(Location)  # most guards share theirs
+
+
 def location_in(frames: list[Frame[Value]], outside: str | None = None) -> Location | None:
     """The innermost line of the user's, `outside` that folder if there is such a line."""
     for frame in reversed(frames):
         if not (frame.hidden or (outside and frame.program.file.startswith(outside))):
-            return Location(frame.program.file, frame.current.line, frame.program.name)
+            return _location(frame.program.file, frame.current.line, frame.program.name)
     return location_in(frames) if outside else None
 
 
@@ -53,6 +57,8 @@ class Tracer(Machine[Value]):
         self.effects: list[tuple[Callable[..., Any], Sequence[Value]]] = []
         self.shadows: dict[int, Shadow] = {}
         self.class_attributes: dict[tuple[int, str], Value] = {}
+        # What may be inlined, by the `id` of its code and of its globals.
+        self.inlined: dict[tuple[int, int], Program] = {}
         # The entries of constant dicts, by their `id`.
         self.namespaces: dict[int, Any] = {}
         # The objects whose `id` each of these is.
@@ -87,8 +93,8 @@ class Tracer(Machine[Value]):
         """A value read from the heap as it was on entry; `required` if the read can fail."""
         hint = real if type(real) in ATOMS else None
         # A late object is taken for one that the graph made, so tensor data may not choose one.
-        is_chosen = len(args) > 1 and _is_late(args[1]) and not _is_late(args[0])
-        if is_chosen and type(real) not in ATOMS:
+        may_be_chosen = len(args) > 1 and type(args[1]) is not str and type(real) not in ATOMS
+        if may_be_chosen and _is_late(args[1]) and not _is_late(args[0]):
             raise CutBefore(Cut.DATA)
         return Value(
             real, self.trace.step(function, args, hint=hint, required=required), loaded=True
@@ -105,13 +111,13 @@ class Tracer(Machine[Value]):
 
     def fix(self, value: Value) -> Any:
         """The object itself, which from now on must be the same: an atom by value."""
-        real, cls = value.real, value.cls
         if value.fixed:
-            return real
+            return value.real
+        real, cls = value.real, value.cls
         if value.late and real is not None:
             raise CutBefore(Cut.DATA)
         if cls not in ATOMS or cls in SINGLETONS:
-            self.trace.guard(operator.is_, value.node, Value(real).operand)
+            self.trace.guard(operator.is_, value.node, as_operand(real))
         elif cls is complex or (cls is float and (not real or real != real)):
             self.trace.guard(same_value, value.node, real)
         else:
@@ -189,7 +195,7 @@ class Tracer(Machine[Value]):
             return True
         # The heap never holds our own marker, though a native call may return it.
         if constant is not MISSING or isinstance(value.node, Slot):
-            self.trace.guard(operator.is_not, value.node, Value(constant).operand)
+            self.trace.guard(operator.is_not, value.node, as_operand(constant))
         return False
 
     def identical(self, left: Value, right: Value) -> bool:

@@ -65,16 +65,20 @@ class Value:
     @property
     def operand(self) -> Operand:
         """For a value that exists; `escapes` builds the others."""
-        if not self.fixed:
-            return self.node
-        is_wrapped = self.cls in _STRUCTURES or _notices_isinstance(self.cls)
-        return Constant(self.real) if is_wrapped else self.real
+        return as_operand(self.real) if self.fixed else self.node
 
     def __repr__(self) -> str:
         return f"<unbuilt {self.cls.__name__}>" if self.unbuilt else f"<a {self.cls.__name__}>"
 
 
 _STRUCTURES = (tuple, list, slice, Expression)
+
+
+def as_operand(constant: object) -> Operand:
+    cls = type(constant)
+    if cls is dict or constant is None:
+        return constant
+    return Constant(constant) if cls in _STRUCTURES or _notices_isinstance(cls) else constant
 
 
 def _notices_isinstance(cls: type) -> bool:
@@ -109,7 +113,7 @@ def new_object(cls: type, content: Any = None, /, **fields: Value) -> Value:
     value.cls, value.fixed = cls, False
     value.shadow = shadow = Shadow(cls, None)
     shadow.content = content
-    shadow.fields.update(fields)
+    shadow.fields = fields
     return value
 
 

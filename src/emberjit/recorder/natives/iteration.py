@@ -66,19 +66,25 @@ def _over_keys(tracer: Tracer, mapping: Value, part: str) -> Value:
 
 def _goes_on(tracer: Tracer, iterator: Value, position: Value, end: Value) -> bool:
     """A loop whose end is a run-time value is cut rather than unrolled."""
+    if position.fixed and end.fixed:
+        return bool(position.real < end.real)
     test = arithmetic(tracer, operator.lt, position, end)
     return tracer.decide(test, loop=id(iterator.shadow), trips=1)
 
 
 def _advanced(tracer: Tracer, iterator: Value, position: Value, item: Value) -> Value:
     following = NONE if item is _ENDED else tracer.size(tracer.scalar(position) + 1)
-    fields.put(tracer, iterator, "position", following)
+    if iterator.unbuilt:
+        tracer.shadow(iterator).fields["position"] = following
+    else:
+        fields.put(tracer, iterator, "position", following)
     return item
 
 
 @models(SequenceIterator.advance)
 def next_item(tracer: Tracer, iterator: Value) -> Value:
-    position, sequence = (fields.get(tracer, iterator, name) for name in ("position", "sequence"))
+    position = fields.get(tracer, iterator, "position")
+    sequence = fields.get(tracer, iterator, "sequence")
     if tracer.is_object(position, None):
         return _ENDED
     item, cls = _ENDED, tracer.type_of(sequence)
@@ -88,7 +94,7 @@ def next_item(tracer: Tracer, iterator: Value) -> Value:
         current = tracer.size(tracer.scalar(start) + tracer.scalar(position) * stride)
         if _goes_on(tracer, iterator, *((current, stop) if stride > 0 else (stop, current))):
             item = current
-    elif issubclass(cls, list | tuple):
+    elif issubclass(cls, (list, tuple)):
         items = items_of(tracer, sequence)
         if _goes_on(tracer, iterator, position, items.length(tracer)):
             item = items.item(tracer, position)

@@ -34,6 +34,8 @@ PURE.update((bin, hex, oct, chr, ord, round, pow, divmod, complex, bytes, ascii)
 
 def arithmetic(tracer: Tracer, operation: Callable[..., Any], left: Value, right: Value) -> Value:
     """A binary operator on two atoms."""
+    if left.fixed and right.fixed:
+        return compute(tracer, operation, (left, right))
     if left.cls is int and right.cls is int:
         one, other = tracer.scalar(left), tracer.scalar(right)
         if isinstance(one, Expression) or isinstance(other, Expression):

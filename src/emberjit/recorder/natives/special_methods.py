@@ -97,9 +97,18 @@ def _subscript(tracer: Tracer, container: Value, name: str, *args: Value) -> Val
     return call_special(tracer, container, name, *args)
 
 
+def _named_entry(tracer: Tracer, container: Value, key: Value) -> Value | None:
+    """The commonest lookup of all, which needs no special method. None for any other."""
+    if container.cls is dict and key.cls is str and key.fixed:
+        return entries_of(tracer, container).named(tracer, key.real)
+    return None
+
+
 @models(operator.getitem)
 def get_item(tracer: Tracer, container: Value, key: Value) -> Value:
     cls = tracer.type_of(container)
+    if (found := _named_entry(tracer, container, key)) and found is not EMPTY:
+        return found
     if issubclass(cls, type) and lookup(tracer, cls, "__getitem__") is EMPTY:
         if lookup(tracer, tracer.fix(container), "__class_getitem__") is EMPTY:
             raise Unmodelled
@@ -120,6 +129,8 @@ def delete_item(tracer: Tracer, container: Value, key: Value) -> Value:
 @models(operator.contains)
 def contains(tracer: Tracer, container: Value, item: Value) -> Value:
     cls = tracer.type_of(container)
+    if found := _named_entry(tracer, container, item):
+        return boolean(found is not EMPTY)
     method = lookup(tracer, cls, "__contains__")
     if method is EMPTY:
         if all(lookup(tracer, cls, name) is EMPTY for name in ("__iter__", "__getitem__")):
