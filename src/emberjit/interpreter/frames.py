@@ -30,6 +30,9 @@ class Status(enum.Enum):
     FINISHED = enum.auto()
 
 
+_CREATED, _RUNNING = Status.CREATED, Status.RUNNING  # quicker to read than an enum's members
+
+
 class Frame(Generic[V]):
     """`position` is that of the next instruction, and `handled` the exception being handled.
 
@@ -58,12 +61,12 @@ class Frame(Generic[V]):
         self.position = 0
         self.handled: V = EMPTY
         self.default: V = EMPTY
-        self.status = Status.CREATED if program.resumable else Status.RUNNING
+        self.status = _CREATED if program.resumable else _RUNNING
 
     @property
     def current(self) -> Instruction:
         """The instruction that is running, or at which the frame waits."""
-        return self.program.instructions[max(self.position - 1, 0)]
+        return self.program.instructions[self.position - 1 if self.position else 0]
 
     @property
     def builtins(self) -> dict[str, Any]:
@@ -87,6 +90,8 @@ class Binding(NamedTuple, Generic[V]):
 def bind(program: Program, args: Sequence[V], keywords: Mapping[str, V]) -> Binding[V] | None:
     """Match arguments to parameters, or give None where the call is a TypeError."""
     count = program.positional
+    if len(args) == count and not keywords and not program.keyword_only:
+        return Binding(list(args), (), {})
     extra = args[count:]
     if extra and not program.flags & inspect.CO_VARARGS:
         return None

@@ -192,11 +192,7 @@ def apply(
 
 @instruction("CALL")
 def call(machine: Machine, frame: Frame, count: int, names: tuple[str, ...]) -> None:
-    function, first, *args = frame.stack[-count - 2 :]
-    if function is EMPTY:
-        function = first
-    elif first is not EMPTY:
-        args.insert(0, first)
+    function, *args = [value for value in frame.stack[-count - 2 :] if value is not EMPTY]
     keywords = {}
     if names:
         keywords = dict(zip(names, args[-len(names) :]))

@@ -52,6 +52,8 @@ def dispatch(tracer: Tracer, function: Value, args: Args, keywords: Keywords) ->
         if (real := function.real) in MODELS or real in PURE or real in TWINS:
             return call_native(tracer, tracer.fix(function), args, keywords)
         return inline(tracer, function, args, keywords)
+    if cls is types.BuiltinFunctionType and function.fixed and function.real in MODELS:
+        return call_native(tracer, function.real, args, keywords)
     if cls is types.MethodType or (cls in _BOUND and function.unbuilt):
         target = fields.get(tracer, function, "__func__")
         return tracer.call(target, [fields.get(tracer, function, "__self__"), *args], keywords)
@@ -123,7 +125,7 @@ def call_native(tracer: Tracer, native: Any, args: Args, keywords: Keywords) -> 
     """By the first that takes the call: a model, purity, a twin, or a family's model."""
     entry = MODELS.get(native)
     if entry is not None and entry.accepts(args, keywords):
-        result = entry.model(tracer, *args, **keywords)
+        result = entry.model(tracer, *args, **keywords) if keywords else entry.model(tracer, *args)
         if result is not None:
             return result
     return call_unmodelled(tracer, native, args, keywords)

@@ -84,8 +84,8 @@ def is_readable(descriptor: Any) -> bool:
 
 def field_key(descriptor: Any) -> Any:
     """A slot is filed under its descriptor, since a subclass may have another of its name."""
-    ours = is_ours(descriptor.__objclass__)
-    return descriptor if not ours and is_slot(descriptor) else descriptor.__name__
+    is_theirs = is_slot(descriptor) and not is_ours(descriptor.__objclass__)
+    return descriptor if is_theirs else descriptor.__name__
 
 
 def read(tracer: Tracer, owner: Value, descriptor: Any) -> Value:

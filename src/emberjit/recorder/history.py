@@ -78,24 +78,24 @@ class History:
 
 def origin_key(operand: Operand) -> int:
     """The same in every recording that reaches a value by the same path."""
-    chain = []
-    while isinstance(operand, Step) and operand.path is None:
-        chain.append(operand)
-        operand = operand.args[0] if operand.args else None
-    key = operand.path if isinstance(operand, Step) else _part(operand)
-    assert key is not None
-    for step in reversed(chain):
-        key = step.path = hash((step.function, key, *map(_part, step.args[1:])))
-    return key
+    if not isinstance(operand, Step):
+        return _key_of(operand)
+    pending = [operand]  # a path may be longer than Python lets a recursion be
+    while operand.path is None:
+        step = pending[-1]
+        unknown = [arg for arg in step.args if isinstance(arg, Step) and arg.path is None]
+        if unknown:
+            pending += unknown
+        else:
+            pending.pop().path = hash((step.function, *map(_key_of, step.args)))
+    return operand.path
 
 
-def _part(operand: Operand, *, deep: bool = True) -> int:
-    """What follows a step's first argument is a key or an index, whose own path matters little."""
-    if type(operand) in ATOMS:
-        return hash(operand)
+def _key_of(operand: Operand) -> int:
     if isinstance(operand, Step):
-        parts = (_part(arg, deep=False) for arg in operand.args)
-        return hash((operand.function, *parts)) if deep else 0
+        return operand.path or 0
     if isinstance(operand, Slot):
         return hash(("slot", operand.index))
+    if type(operand) in ATOMS:
+        return hash(operand)
     return id(operand) if isinstance(operand, dict | type) else 0

@@ -10,7 +10,8 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from emberjit.bytecode import Fixed, Program
+from emberjit.bytecode import Fixed, Instruction, Program
+from emberjit.bytecode.primitives import LAZY_IMPORT
 from emberjit.interpreter.frames import Frame
 from emberjit.interpreter.instructions import INSTRUCTIONS
 from emberjit.interpreter.machine import Raised
@@ -23,13 +24,21 @@ if TYPE_CHECKING:
     from emberjit.recorder.recorder import Recorder
 
 Prepared: TypeAlias = Callable[["Recorder", Frame[Value]], None]
+_PUSHES = ("LOAD", "CONSTANT", "EMPTY")
 _FUNCTIONS = (types.BuiltinFunctionType, types.FunctionType)
 
 
 def prepare(program: Program, position: int) -> Prepared:
     name, arguments, _, _ = program.instructions[position]
-    if name == "CONSTANT" or name == "EMPTY":
-        prepared = _pushing(Value(*arguments) if arguments else EMPTY)
+    if name in _PUSHES:
+        end = position + 1
+        while program.instructions[end].name in _PUSHES:
+            end += 1
+        prepared = _pushing(program.instructions[position:end])
+    elif name == "LOAD_GLOBAL":
+        prepared = _loading_global(*arguments)
+    elif name == "CALL" and not arguments[1]:
+        prepared = _calling(arguments[0])
     elif name == "APPLY" and has_model(arguments[0]):
         prepared = _applying(*arguments)
         following = program.instructions[position + 1]
@@ -52,9 +61,63 @@ def _general(run: Callable[..., None], arguments: tuple[Any, ...]) -> Prepared:
     return (lambda recorder, frame: run(recorder, frame, *arguments)) if arguments else run
 
 
-def _pushing(value: Value) -> Prepared:
-    """A constant's value never changes, so recordings share it."""
-    return lambda recorder, frame: frame.stack.append(value)
+def _pushing(instructions: list[Instruction]) -> Prepared:
+    """Several at once, since none of them can end a segment. Recordings share their constants."""
+    sources: list[Any] = [
+        arguments[0] if name == "LOAD" else Value(*arguments) if arguments else EMPTY
+        for name, arguments, _, _ in instructions
+    ]
+    further = len(sources) - 1
+
+    def push(recorder: Recorder, frame: Frame[Value]) -> None:
+        stack, variables = frame.stack, frame.variables
+        for source in sources:
+            if type(source) is not int:
+                stack.append(source)
+            elif (value := variables[source]) is not EMPTY:
+                stack.append(value)
+            else:
+                frame.position += sources.index(source)
+                INSTRUCTIONS["LOAD"](recorder, frame, source)
+        if further:
+            frame.position += further
+            recorder.instructions += further
+
+    return push
+
+
+def _loading_global(name: str) -> Prepared:
+    def load(recorder: Recorder, frame: Frame[Value]) -> None:
+        value = recorder.load_global(frame, name)
+        if value is EMPTY or value.cls is LAZY_IMPORT:
+            INSTRUCTIONS["LOAD_GLOBAL"](recorder, frame, name)
+        else:
+            frame.stack.append(value)
+
+    return load
+
+
+def _calling(count: int) -> Prepared:
+    start = -count - 2
+
+    def call(recorder: Recorder, frame: Frame[Value]) -> None:
+        stack = frame.stack
+        args = stack[start:]
+        function = args.pop(0)
+        if function is EMPTY:
+            function = args.pop(0)
+        elif args[0] is EMPTY:
+            del args[0]
+        try:
+            result = recorder.call(function, args, {})
+        except Raised:
+            del stack[start:]
+            raise
+        del stack[start:]
+        if result is not EMPTY:
+            stack.append(result)
+
+    return call
 
 
 def _applying(function: Any, operands: tuple[int | Fixed, ...], drop: int) -> Prepared:

@@ -19,7 +19,7 @@ from emberjit.recorder.calls import call_native, dispatch
 from emberjit.recorder.classes import is_subtype
 from emberjit.recorder.detours import take_detour
 from emberjit.recorder.history import History, Lessons
-from emberjit.recorder.mappings import constant_entries, new_dict
+from emberjit.recorder.mappings import Entries, constant_entries, new_dict
 from emberjit.recorder.natives.exceptions import exception_fields
 from emberjit.recorder.natives.objects import keywords_in
 from emberjit.recorder.prepared import has_model, prepare
@@ -39,6 +39,8 @@ class Recorder(Tracer):
         self.cut: Cut | None = None
         self.gives_up: Fallback | None = None
         self._callers_exception = sys.exception()
+        # The globals and the built-ins, by the `id` of the globals.
+        self._scopes: dict[int, tuple[Entries, Entries]] = {}
 
     def run(self) -> None:
         """Stop when the frames have ended, or with `cut` or `native_call` set."""
@@ -160,9 +162,12 @@ class Recorder(Tracer):
     def load_global(self, frame: Frame[Value], name: str) -> Value:
         if frame.hidden:
             return Value(frame.globals[name] if name in frame.globals else _BUILTINS[name])
-        entries = self.namespaces.get(id(frame.globals)) or constant_entries(self, frame.globals)
-        value = entries.named(self, name)
-        return constant_entries(self, frame.builtins).named(self, name) if value is EMPTY else value
+        scopes = self._scopes.get(id(frame.globals))
+        if scopes is None:
+            scopes = constant_entries(self, frame.globals), constant_entries(self, frame.builtins)
+            self._scopes[id(frame.globals)] = scopes
+        value = scopes[0].named(self, name)
+        return scopes[1].named(self, name) if value is EMPTY else value
 
     def new_cell(self, content: Value) -> Value:
         return new_object(types.CellType, cell_contents=content)
