@@ -13,11 +13,12 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
-from types import BuiltinFunctionType, CellType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any
 
 from emberjit.bytecode import Program
 from emberjit.bytecode.primitives import LAZY_IMPORT, MISSING, reraise
+from emberjit.bytecode.program import JUMPS
 from emberjit.interpreter import hot_loops, stubs
 from emberjit.interpreter.frames import EMPTY, Frame, Status
 from emberjit.interpreter.instructions import INSTRUCTIONS
@@ -29,6 +30,7 @@ _FRAME_READERS = frozenset(map(id, FRAME_READERS))
 _OF_THE_FRAME = _FRAME_READERS | frozenset(map(id, (super, locals, vars)))
 # After so many trips, a loop is worth compiling.
 _TRIPS_BEFORE_COMPILING = 30
+_METHODS = FunctionType, MethodType, BuiltinFunctionType
 
 _INERT = {int, float, bool, type(MISSING), type(iter(range(0))), type(iter([0])), type(iter(()))}
 _ARITHMETIC = frozenset({next, *(f for f in vars(operator).values() if type(f) is type(next))}) - {
@@ -51,8 +53,31 @@ class PlainMachine(Machine[Any]):
         if error is not None:
             self.unwind(error, again=False, linked=True)
             del error
+        self._run_while(self.frames.__len__)
+        if self.error is not EMPTY:
+            reraise(vars(self).pop("error"))
+        return self.result
+
+    def leave_managers(self) -> None:
+        """Go on to where an interrupt cannot leave a `with` half entered or half left."""
+        self._run_while(self._is_amid_manager)
+
+    def _is_amid_manager(self) -> bool:
+        if not self.frames:
+            return False
+        frame = self.frames[-1]
+        name, arguments, _, _ = frame.program.instructions[frame.position]
+        if any(one.program.name in ("__enter__", "__exit__") for one in self.frames):
+            return True
+        if name == "CALL":
+            callees = frame.stack[-arguments[0] - 2 :][:2]
+            return any(type(one) in _METHODS and one.__name__ == "__exit__" for one in callees)
+        is_back_edge = name in JUMPS and arguments[0] <= frame.position
+        return name not in ("APPLY", "CALL_UNPACKED") and not is_back_edge
+
+    def _run_while(self, condition: Callable[[], object]) -> None:
         frames = self.frames
-        while frames:
+        while condition():
             try:
                 frame = frames[-1]
                 name, arguments, _, _ = frame.program.instructions[frame.position]
@@ -65,9 +90,6 @@ class PlainMachine(Machine[Any]):
                 pending = interrupt, False, True
             self.unwind(pending[0], again=pending[1], linked=pending[2])
             del pending
-        if self.error is not EMPTY:
-            reraise(vars(self).pop("error"))
-        return self.result
 
     def jump(self, frame: Frame[Any], target: int) -> None:
         end, frame.position = frame.position, target

@@ -36,7 +36,8 @@ class Dispatcher(Recordings):
         """
         self.calls += 1
         site = entry = self.entry or self.first_site()
-        replayed, missed, idle = True, False, 0
+        replayed, idle = True, 0
+        missed = interrupted = False
         value: Any
         # What an interrupt needs: the way back to the site's modes, or the native call under way.
         restore = calling = None
@@ -61,6 +62,7 @@ class Dispatcher(Recordings):
                     restore = save_modes()
                     value = self.record(site, state)
                     if type(value) is Abandoned:
+                        interrupted = value.reason is None
                         break
                     replay, value, outcome = value
                 kind = replay.kind
@@ -95,6 +97,7 @@ class Dispatcher(Recordings):
             elif site is entry:
                 raise
             value = plain_frames(site.snapshot, state)._replace(error=error)
+            interrupted = not (site.snapshot.raising or isinstance(error, Exception))
         else:
             if missed:
                 return self._miss(state, value)
@@ -102,7 +105,7 @@ class Dispatcher(Recordings):
                 return state[0](*state[1], **state[2])
         del state, outcome
         if type(value) is Abandoned:
-            return self._finish_plainly(value)
+            return self._finish_plainly(value, interrupted)
         try:
             reraise(value)
         finally:
@@ -143,8 +146,10 @@ class Dispatcher(Recordings):
             replay.raising = self.site(snapshot.after_native_call(len(state), raised=True))
         return replay.raising
 
-    def _finish_plainly(self, abandoned: Abandoned) -> Any:
+    def _finish_plainly(self, abandoned: Abandoned, interrupted: bool = False) -> Any:
         machine, error = PlainMachine(abandoned.frames), abandoned.error
+        if interrupted:
+            machine.leave_managers()
         try:
             if abandoned.reason is not None:
                 self.fall_back(abandoned.reason, abandoned.location, abandoned.detail)

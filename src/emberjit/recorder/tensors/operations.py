@@ -11,7 +11,7 @@ import torch
 from emberjit import ops
 from emberjit.interpreter import stubs
 from emberjit.ir.assumptions import Assumptions
-from emberjit.ir.modes import switches
+from emberjit.ir.modes import set_modes, switches
 from emberjit.ir.nodes import Guard, Node, Operand, Step, hint_of, nodes_in
 from emberjit.ir.tensors import Call, Tensor
 from emberjit.ir.torch_private import (
@@ -110,10 +110,13 @@ def under_modes(state: TensorState, function: Callable[..., Any], *args: Any) ->
     try:
         for switch, given in switches(state.entry, state.modes):
             switch(*given)
-        return function(*args)
-    finally:
+        result = function(*args)
         for switch, given in switches(state.modes, state.entry):
             switch(*given)
+    except BaseException:
+        set_modes(state.entry)
+        raise
+    return result
 
 
 def operate(

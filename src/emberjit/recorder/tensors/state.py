@@ -257,6 +257,7 @@ class TensorState:
             tracer.trace.guard(*apart)
         note_peers(segment, tracer.trace, self.inputs)
         segment.modes, segment.reliance = self.entry, self.reliance
+        segment.switches_modes = bool(self.with_switches([]))
         segment.shield = torch_private.DisableOverrides if self.shielded else None
         segment.writes = bool(self.written or self.generators or tracer.trace.is_sealed)
         graph = tracer.trace.graph = checks_first(tracer.trace.graph)

@@ -113,9 +113,13 @@ class Route:
 
     def _trace(self, state: Sequence[Any]) -> None:
         inputs = _Inputs(self.residuals, state)
-        found = self._gradients(inputs.values, inputs.gradient())
-        results = tuple(one and one.node and (one.node.origin or one.node) for one in found)
-        segment = inputs.segment(results)
+        try:
+            found = self._gradients(inputs.values, inputs.gradient())
+            results = tuple(one and one.node and (one.node.origin or one.node) for one in found)
+            segment = inputs.segment(results)
+        finally:
+            # It is in a cycle, which would keep the saved tensors until a collection.
+            vars(inputs).clear()
         replay = Replay(segment, None, None)
         replay.render_guards()
         segment = self.workshop.checked(segment, replay.inputs)
