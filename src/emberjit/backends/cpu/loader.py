@@ -112,8 +112,8 @@ def _parse(text: str, target: Target, context: Any) -> Any:
 def _llvm() -> Any:
     import llvmlite.binding as llvm
 
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     return llvm
 
 
@@ -124,6 +124,9 @@ def _triple(target: Target) -> str:
 
 @functools.cache
 def _machine(target: Target) -> Any:
+    if target.triple != host_target().triple:  # the other architectures take megabytes of memory
+        _llvm().initialize_all_targets()
+        _llvm().initialize_all_asmprinters()
     try:
         architecture = _llvm().Target.from_triple(_triple(target))
     except RuntimeError as error:
