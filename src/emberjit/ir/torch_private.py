@@ -46,6 +46,7 @@ empty_strided_cpu: Any = vars(torch._C._dynamo.guards)["_empty_strided_cpu"]
 TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 GlobalStateGuard: Any = torch._C._dynamo.guards.GlobalStateGuard
 set_grad_enabled = torch._C._set_grad_enabled
+InferenceMode: Any = torch._C._InferenceMode
 DisableAutocast: Any = torch._C._DisableAutocast
 is_function_mode_enabled = torch._C._is_torch_function_mode_enabled
 dispatch_mode_count = torch._C._len_torch_dispatch_stack

@@ -15,6 +15,9 @@ class Witness(Protocol):
     """It is told of each change before that is made, by recordings and by their replays."""
 
     def before_effect(self, function: Any, /, *args: Any) -> None: ...
+    def before_call(self, function: Any, /, *args: Any, **keywords: Any) -> None:
+        """Of the native call at a cut."""
+
     def before_write(self, target: Any) -> None:
         """Of a tensor, an array or a generator."""
 
@@ -47,6 +50,11 @@ class History:
         self._relied_on: dict[Hashable, set[Hashable]] = {}
         # How many recordings were made because a segment's check had failed.
         self.failed_checks = 0
+
+    def learn_from(self, other: History) -> None:
+        """What has changed from call to call there is a run-time value here."""
+        self._promoted |= other._promoted
+        self._promoted.update(key for key, seen in other._seen.items() if len(seen) > 1)
 
     def promote(self, key: Hashable) -> None:
         self._promoted.add(key)

@@ -227,7 +227,7 @@ class Entries:
         source = self.source
         assert source is not None
         self.inspected = True
-        listing: Any = tuple if source.cls is self.base else _LISTINGS[self.base]
+        listing: Any = tuple if source.cls is self.base else LISTINGS[self.base]
         if lookup(self.base, "__len__")(source.real) > LIMITS.container_items:
             raise Unmodelled
         reals = listing(source.real)
@@ -289,13 +289,13 @@ def _listing(base: Any) -> Callable[[Any], tuple[Any, ...]]:
     return keys
 
 
-_LISTINGS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
+LISTINGS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
     base: _listing(base) for base in (OrderedDict, dict, set, frozenset)
 }
 
 
 def base_of(cls: type) -> type | None:
-    for base in _LISTINGS:
+    for base in LISTINGS:
         if issubclass(cls, base):
             return base
     return None

@@ -22,7 +22,7 @@ from emberjit.ir.tensors import Tensor
 from emberjit.recorder import natives, snapshots  # noqa: F401  (importing fills the tables)
 from emberjit.recorder.aliasing import guard_distinctness
 from emberjit.recorder.escapes import Builder
-from emberjit.recorder.history import History, Lessons
+from emberjit.recorder.history import History, Lessons, Witness
 from emberjit.recorder.mappings import new_dict
 from emberjit.recorder.reasons import Fallback, GiveUp
 from emberjit.recorder.recorder import Recorder
@@ -130,7 +130,7 @@ def _abandon(recorder: Recorder, reason: Fallback | None) -> Abandoned:
     )
 
 
-def _bind(builder: Builder, call: NativeCall, witness: Any) -> Operand:
+def _bind(builder: Builder, call: NativeCall, witness: Witness | None) -> Operand:
     keywords = {name: builder.operand(value) for name, value in call.keywords.items()}
     function, args = builder.operand(call.function), list(map(builder.operand, call.args))
     if witness is not None:

@@ -24,6 +24,7 @@ from emberjit.runtime.dispatch import DISABLED, Dispatcher
 from emberjit.runtime.entries import JittedObject, compiled_of, coroutine_entry, function_entry
 from emberjit.runtime.modules import jit_module
 from emberjit.runtime.recordings import reset_all
+from emberjit.runtime.sketches import sketch_call
 from emberjit.runtime.watchers import is_watched
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -99,6 +100,7 @@ def new_dispatcher(
     name: str, *, strict: bool = False, verify: bool = False, cls: type[Dispatcher] = Dispatcher
 ) -> Dispatcher:
     dispatcher = cls(name, _plan, strict=strict)
+    dispatcher.sketcher = sketch_call
     dispatcher.options = strict, verify
     dispatcher.verifies = verify or _is_set("EMBERJIT_VERIFY")
     return dispatcher

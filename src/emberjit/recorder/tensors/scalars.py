@@ -27,15 +27,15 @@ _FLOATS = (torch.float32, torch.float64)
 _LONGEST_CHAIN = 16
 
 
-def _quotient(top: float, bottom: float) -> float:
+def quotient(top: float, bottom: float) -> float:
     return top / bottom if bottom else top * math.copysign(math.inf, bottom)
 
 
-def _single(number: float) -> float:
+def single(number: float) -> float:
     return ctypes.c_float(number).value
 
 
-def _same(left: float, right: float) -> bool:
+def are_same(left: float, right: float) -> bool:
     return left == right and (left != 0 or math.copysign(1, left) == math.copysign(1, right))
 
 
@@ -44,7 +44,7 @@ _OPERATIONS: dict[str, Callable[..., float]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
-    "div": _quotient,
+    "div": quotient,
     "neg": operator.neg,
 }
 
@@ -135,7 +135,7 @@ class Scalars:
         past = tracer.history.observe(("element", origin_key(origin)), value)
         shared = step if math.isnan(value) else self._entries.setdefault((past, repr(value)), step)
         if shared is not step:
-            tracer.trace.guard(_same, step, shared)
+            tracer.trace.guard(are_same, step, shared)
         return shared
 
 
@@ -150,7 +150,7 @@ def _evaluate(tracer: Tracer, term: terms.Term, reads: dict[Memory, Operand]) ->
     else:
         assert isinstance(term, terms.Cast)
         number = _evaluate(tracer, term.operand, reads)
-    return _apply(tracer, _single, number) if term.dtype is torch.float32 else number
+    return _apply(tracer, single, number) if term.dtype is torch.float32 else number
 
 
 def _apply(tracer: Tracer, function: Callable[..., float], *operands: Operand) -> Operand:

@@ -117,7 +117,7 @@ class Evaluation:
             name = "record" if kind == "object" else kind
             expected = f"{quoted(value)} to be {'an' if name[0] in 'aeiou' else 'a'} {name}"
             self.code.require_equal(self.code.pure("kind", value, kind="str"), kind, expected)
-            self.heap.learn_kind(value, kind)
+            self.heap.learn(value, kind=kind)
 
     def _kind_of_record(self, value: Runtime, cls: type) -> str:
         if issubclass(cls, np.generic):

@@ -98,41 +98,46 @@ class Exporter:
     """Add functions, and then take their `bundle`. What cannot be saved raises `Refusal`."""
 
     def __init__(self, root: object) -> None:
-        self._names = Names(root)
-        self._functions: dict[str, tuple[Linker, _Rehearsed]] = {}
+        self._root = root
+        self._paths: list[tuple[object, str]] = []
+        self._functions: dict[str, _Rehearsed] = {}
         # The line of each branch that no call took, and what was never so.
         self.untaken: list[tuple[Location | None, str]] = []
 
     def add(self, name: str, compiled: Any, examples: Sequence[Sample] = ()) -> None:
-        rehearsed = _rehearse(target_of(compiled), dispatcher_of(compiled), examples)
-        linker = Linker(self._names, rehearsed.choices, rehearsed.signature)
-        self._functions[name] = linker, rehearsed
+        self._functions[name] = _rehearse(target_of(compiled), dispatcher_of(compiled), examples)
 
     def reach(self, value: object, path: str) -> None:
         """Name an object's state by this path, unless it has one."""
-        self._names.reached_at(value, path)
+        self._paths.append((value, path))
 
-    def _link(self) -> dict[str, list[Node]]:
+    def _link(self, names: Names) -> dict[str, list[Node]]:
         """What one function changes is state to all, so each finding starts them over."""
+        for value, path in self._paths:
+            names.reached_at(value, path)
+        linkers = {
+            name: Linker(names, one.choices, one.signature) for name, one in self._functions.items()
+        }
         while True:
             with contextlib.suppress(Again):
-                return {name: linker.link() for name, (linker, _) in self._functions.items()}
+                return {name: linker.link() for name, linker in linkers.items()}
 
     def bundle(self, name: str, saveables: Sequence[data.Saveable] = ()) -> data.Bundle:
-        linked = self._link()
+        names = Names(self._root)  # only now, since an example may have built the root
+        linked = self._link(names)
         for function, nodes in linked.items():
             if not any(type(draft.exit) is data.Return for node in nodes for draft in node.drafts):
-                raise self._functions[function][1].obstacle or Refusal(
+                raise self._functions[function].obstacle or Refusal(
                     "has no recording that fits its present state: call it first, or pass examples"
                 )
         drafts = [draft for nodes in linked.values() for node in nodes for draft in node.drafts]
         written = {state for draft in drafts for state in draft.code.writes()}
         read = {state for draft in drafts for state in draft.code.reads(draft.exit, ())}
-        unread = {state for state in written - read if not self._names.is_listed(state)}
+        unread = {state for state in written - read if not names.is_listed(state)}
         used = (written - unread).union(*(one.code.reads(one.exit, unread) for one in drafts))
-        state, values = self._names.entries(used)
+        state, values = names.entries(used)
         functions = {
-            function: _finish(nodes, self._functions[function][1].signature, unread)
+            function: _finish(nodes, self._functions[function].signature, unread)
             for function, nodes in linked.items()
         }
         forward = linked.get("forward")

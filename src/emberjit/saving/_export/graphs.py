@@ -15,6 +15,7 @@ from emberjit.recorder.tensors import contexts
 from emberjit.saving._export.evaluation import Evaluation
 from emberjit.saving._export.natives import NativeCall, operation_of
 from emberjit.saving._export.refusals import Refusal, stored_line, unstorable
+from emberjit.saving._export.reliance import Needs
 from emberjit.saving._export.steps import Steps
 from emberjit.saving._export.values import Runtime
 from emberjit.saving._programs import data
@@ -43,7 +44,7 @@ def write_graph(at: Evaluation, steps: Steps, segment: Segment, scopes: int) -> 
                 context = Context(step.modes, scopes + step.grad_scopes)
                 if context.stored().grad is not False:
                     _mark(at, unmarked, list(nodes_in((*step.args, *step.keywords.values()))))
-                _write_call(at, step, context)
+                _write_call(at, steps.needs, step, context)
             elif not _write_seeding(at, step) and (step.late or not step.required):
                 steps.perform(step)
         except Refusal as refusal:
@@ -80,7 +81,7 @@ def _write_seeding(at: Evaluation, step: Step) -> bool:
     return True
 
 
-def _write_call(at: Evaluation, call: Call, context: Context) -> None:
+def _write_call(at: Evaluation, needs: Needs, call: Call, context: Context) -> None:
     args = at.value(call.args, settled=True)
     keywords = {name: at.value(one, settled=True) for name, one in call.keywords.items()}
     is_final = call.random or any(node.memory.root.origin is not None for node in call.writes)
@@ -89,7 +90,7 @@ def _write_call(at: Evaluation, call: Call, context: Context) -> None:
         if node is not None and node not in call.writes:
             kind = "array" if node.array else "tensor"
             made = at.code.pure("getitem", result, index) if call.unpacks else result
-            made.kind = kind
+            made.kind, made.extents = kind, needs.extents(node)
             if _is_new(at, node) or operation_of(call.function) == "Tensor.contiguous":
                 at.values[node] = made
 

@@ -70,9 +70,10 @@ class Heap:
         self.journal.note(cell := Contents(container))
         cell.set(items)
 
-    def learn_kind(self, value: Runtime, kind: str) -> None:
-        """It holds on the path that is being followed."""
-        self._put(self.made(vars(value)), "kind", kind)
+    def learn(self, value: Runtime, **facts: Any) -> None:
+        """They hold on the path that is being followed."""
+        for name, fact in facts.items():
+            self._put(self.made(vars(value)), name, fact)
 
     def give_away(self, value: object) -> None:
         """The stored program has a copy from now on, so this object must not be used again."""

@@ -21,6 +21,11 @@ def require_tensor(at: Evaluation, needs: Needs, origin: Operand, expected: dict
         return _check_state(tensor, expected, needs)
     code, device = at.code, expected["device"]
     at.require_type(tensor, torch.Tensor)
+    if needs.sizes:
+        extents = tuple(2 if size is None else min(size, 2) for size in expected["shape"])
+        if any(known not in (None, wanted) for known, wanted in zip(tensor.extents, extents)):
+            raise Misfit
+        at.heap.learn(tensor, extents=extents)
     at.require_dtype(tensor, expected["dtype"])
     at.require_rank(tensor, len(expected["shape"]))
     if tensor.argument:

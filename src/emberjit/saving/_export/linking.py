@@ -30,10 +30,16 @@ _TRIPS = 3
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """A block while it is written. Its drafts' jumps name other nodes."""
+    """A block while it is written. Its drafts' jumps name other nodes.
+
+    It leaves out the segments that the `extents` of its parameters rule out. If another path comes
+    with others, a `successor` that assumes less takes its place.
+    """
 
     site: Snapshot
     parameters: list[Runtime]
+    extents: list[tuple[int | None, ...]] = dataclasses.field(default_factory=list)
+    successor: Node | None = None
     drafts: list[Draft] = dataclasses.field(default_factory=list)
 
 
@@ -133,16 +139,24 @@ class Linker:
         assert context is not None
         outline = self._heap.outline(draft.slots)
         key = site, outline.exact, context.stored(), context.scopes
-        if key not in self._nodes:
+        extents = [parameter.extents for parameter in outline.parameters]
+        if (earlier := self._nodes.get(key)) is not None:
+            extents = list(map(_common, earlier.extents, extents))
+        if earlier is None or earlier.extents != extents:
             if len(self._nodes) >= MAX_BLOCKS:
                 raise Refusal(
                     f"needs over {MAX_BLOCKS:,} blocks: its objects look different on each trip of"
                     " a loop, or after each of many branches"
                 )
-            self._close_loop(site, outline.vague)
-            self._nodes[key] = Node(site, outline.parameters)
+            node = self._nodes[key] = Node(site, outline.parameters, extents)
+            if earlier is None:
+                self._close_loop(site, outline.vague)
+            else:
+                earlier.successor = node
+            for parameter, known in zip(node.parameters, extents):
+                self._heap.learn(parameter, extents=known)
             self._path.append((site, outline.vague))
-            yield self._fill(self._nodes[key], draft.slots, context)
+            yield self._fill(node, draft.slots, context)
             self._path.pop()
         return data.Jump(self._nodes[key], tuple(outline.parameters))  # type: ignore[arg-type]
 
@@ -153,6 +167,12 @@ class Linker:
             if not cycle <= self._closed:
                 self._closed |= cycle
                 raise Again
+
+
+def _common(one: tuple[Any, ...], other: tuple[Any, ...]) -> tuple[int | None, ...]:
+    if len(one) != len(other):
+        return ()
+    return tuple(left if left == right else None for left, right in zip(one, other))
 
 
 def _require_settings(at: Evaluation, context: Context) -> None:
@@ -166,7 +186,11 @@ def _require_settings(at: Evaluation, context: Context) -> None:
 
 
 def following(draft: Draft) -> Node | None:
-    return draft.exit.block if type(draft.exit) is data.Jump else None  # type: ignore[return-value]
+    node: Any = draft.exit.block if type(draft.exit) is data.Jump else None
+    while node is not None and node.successor is not None:
+        node = node.successor
+    found: Node | None = node
+    return found
 
 
 def _needed(drafts: list[Draft]) -> list[Draft]:

@@ -8,11 +8,11 @@ from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from emberjit.bytecode import primitives
 from emberjit.interpreter.twins import protocols
 from emberjit.ir.assumptions import same_value
+from emberjit.ir.torch_private import InferenceMode
 from emberjit.recorder import mappings
 from emberjit.recorder.tensors import contexts, scalars
 from emberjit.recorder.tensors.watchers import unwatched
@@ -21,12 +21,12 @@ from emberjit.saving._programs.operations import name_of
 
 _OURS: dict[Any, str] = {
     same_value: "same",
-    scalars._same: "same",
-    scalars._single: "single",
-    scalars._quotient: "truediv",
+    scalars.are_same: "same",
+    scalars.single: "single",
+    scalars.quotient: "truediv",
     primitives.build_dict: "dict",
     dict.get: "getitem",
-    **{mappings._LISTINGS[base]: "keys" for base in (dict, OrderedDict)},
+    **{mappings.LISTINGS[base]: "keys" for base in (dict, OrderedDict)},
 }
 # The methods of built-in containers and numbers that do what one of the stored operators does.
 _METHODS = {
@@ -34,7 +34,6 @@ _METHODS = {
     for name in "getitem setitem delitem len contains add mul eq ne bool int float index".split()  # noqa: SIM905
 }
 _DATA = (tuple, list, dict, int, float, np.generic, np.ndarray)
-_INFERENCE = torch._C._InferenceMode
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
 
 
@@ -47,6 +46,8 @@ class NativeCall(NamedTuple):
 def plainly(function: Any, args: Any, keywords: Any) -> NativeCall:
     """The call without what only passes it on. A method gets its instance as first argument."""
     if function is unwatched or function is operator.call or function is primitives.natively:
+        return plainly(args[0], args[1:], keywords)
+    if type(function) is types.WrapperDescriptorType and function.__name__ == "__call__":
         return plainly(args[0], args[1:], keywords)
     if function is protocols.enter and type(args[1]) is tuple and type(args[2]) is dict:
         return plainly(*args)
@@ -82,9 +83,11 @@ _WRAPPERS = ("numpy.", "emberjit.recorder.arrays.")
 
 def inference_step(call: NativeCall) -> int | None:
     """For the native parts of `inference_mode`: how many blocks the call opens. Else None."""
-    if call.function is _INFERENCE:
+    if call.function is InferenceMode:
         return 0
-    if call.args and type(call.args[0]) is _INFERENCE:
+    if getattr(call.function, "__name__", "") == "__get__" and call.args[-1] is InferenceMode:
+        return 0
+    if call.args and type(call.args[0]) is InferenceMode:
         return {"__enter__": 1, "__exit__": -1}.get(call.function.__name__)
     return None
 

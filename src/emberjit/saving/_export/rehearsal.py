@@ -75,11 +75,6 @@ class _Stop(BaseException):
 
 
 class _GeneralHistory(History):
-    def learn_from(self, known: History) -> None:
-        """What has changed from call to call there is a run-time value here."""
-        self._promoted |= known._promoted
-        self._promoted.update(key for key, seen in known._seen.items() if len(seen) > 1)
-
     def observe_size(self, key: Hashable, size: int, *, of_weight: bool) -> Hashable | None:
         return None if of_weight else key
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from emberjit.ir.nodes import Guard, Node, Step, nodes_in
 from emberjit.ir.segments import Segment
-from emberjit.ir.sizes import Expression
+from emberjit.ir.sizes import Expression, hint
 from emberjit.ir.tensors import Call, Tensor
 from emberjit.ir.torch_private import share_storage
 from emberjit.ops import observed
@@ -52,8 +52,15 @@ class Needs:
             elif name in _DENSE and call.args[0] is call.results[0]:
                 self.strides |= is_written_later or call.args[0].memory in written
         self.sizes = bool(measured) or self.strides
-        self.late_sizes = self.strides or not measured.isdisjoint(_sized_by_data(segment))
+        self._sized_by_data = _sized_by_data(segment)
+        self.late_sizes = self.strides or not measured.isdisjoint(self._sized_by_data)
         self.tracking = {node.origin for node, fact in asked if fact == "requires_grad"}
+
+    def extents(self, node: Tensor) -> tuple[int, ...]:
+        """Whether each size of a result is 0, 1 or more, if the conditions that stay decide it."""
+        if not self.sizes or (node in self._sized_by_data and not self.late_sizes):
+            return ()
+        return tuple(min(hint(size), 2) for size in node.sizes)
 
     def spares(self, guard: Step) -> bool:
         """Whether it is a guard that only a size rule has asked for."""

@@ -141,7 +141,15 @@ def try_other_sizes(sample: Sample, attempt: Callable[[Sample], bool], *, shrink
     """Size 1 is a constant in a recording, so it and the larger sizes need one each."""
     sketch = sample.sketch()
     shapes = [blank.shape for part in (sketch.args, sketch.keywords) for blank in _blanks_in(part)]
-    places = sorted({(axis, size) for shape in shapes for axis, size in enumerate(shape) if size})
+    # An image has no height of 1, unless it comes with one.
+    places = sorted(
+        {
+            (axis, size)
+            for shape in shapes
+            for axis, size in enumerate(shape)
+            if size == 1 or (size and (axis < 2 or len(shape) < 4))
+        }
+    )
     groups: list[Group] = [(size, axis) for axis, size in places if shrink or size == 1]
     del groups[_MOST_GROUPS:]
     free = [group for group in groups if attempt(resized(sample, [group]))]

@@ -11,6 +11,7 @@ from emberjit.ir.modes import current_modes, set_modes
 from emberjit.ir.nodes import Location
 from emberjit.ir.segments import ExitKind, Segment
 from emberjit.ir.tensors import Modes
+from emberjit.ir.torch_private import InferenceMode
 from emberjit.saving._export.choices import Choice
 from emberjit.saving._export.code import Code, Misfit
 from emberjit.saving._export.effects import Effects
@@ -148,9 +149,10 @@ def _inference_mode(at: Evaluation, call: NativeCall, opened: int, draft: Draft)
     assert draft.context is not None
     modes, scopes = draft.context
     if not opened:
-        block = at.heap.made(call.function(*call.args))
-        at.heap.inference[id(block)] = not call.args[0], modes.grad
-        return block
+        made = at.heap.made(call.function(*call.args))
+        if call.function is InferenceMode:
+            at.heap.inference[id(made)] = not call.args[0], modes.grad
+        return made
     inside, around = at.heap.inference[id(call.args[0])]
     grad = inside if opened > 0 else around
     draft.context = Context(modes._replace(grad=grad), scopes + opened)
