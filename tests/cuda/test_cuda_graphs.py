@@ -87,6 +87,20 @@ def test_inputs_that_are_written_or_strided(model):
     assert total._version == 2
 
 
+def test_versions_count_as_in_eager(model):
+    def program(x, left, right, other):
+        y = model(x)
+        left.add_(y[0]), right.add_(y[1])
+        return other.data.add_(y[2])
+
+    flat, other = randn(16), randn(8)
+    jitted = emberjit.jit(program, strict=True)
+    for call in range(1, WARM):
+        data = jitted(randn(4, 8), flat[:8], flat[8:], other)
+        assert (flat._version, other._version, data._version) == (2 * call, 0, 1)
+    assert "replay as 1 CUDA graph" in report(jitted)
+
+
 def test_a_write_between_other_elements_is_not_copied_back(model):
     def program(x, column):
         return column.add_(model(x)[:, 0])

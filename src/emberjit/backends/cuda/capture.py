@@ -129,8 +129,7 @@ class Graph:
         self.native: torch.cuda.CUDAGraph | None = None
         self._in_place = [n for n, root in roots.items() if n == root and n not in copied]
         self._addresses = [_address(values[number]) for number in self._in_place]
-        counted = [number for number in written if not values[number].is_inference()]
-        versions = [torch_private.version_of(values[number]) for number in counted]
+        counted = [n for n, root in roots.items() if root in written and not values[n].is_inference()]
         key = gpu.index, torch_private.current_raw_stream(gpu.index)
         with _capturing:
             pool = self._pool = _pools.get(key) or _pools.setdefault(key, _Pool(gpu))
@@ -140,8 +139,6 @@ class Graph:
             except BaseException:
                 pool.retire()
                 raise
-            finally:
-                torch_private.set_versions([values[number] for number in counted], versions)
             if sum(one.size for one in _pools.values() if one.gpu is gpu) > budget(gpu):
                 pool.retire()
                 raise TooLarge
@@ -157,16 +154,11 @@ class Graph:
         counted: Sequence[int],
     ) -> None:
         """Only addresses are kept, so all that is allocated here goes back to the pool."""
-        before = [torch_private.version_of(values[number]) for number in counted]
         outputs = function(*values)
         self._copied = [(n, _address(values[n]), span_of(values[n])) for n in copied]
         self._layouts = [(tuple(one.shape), one.stride(), one.dtype) for one in outputs]
         self._outputs = [(_address(one), span_of(one)) for one in outputs]
-        self._changes = [
-            number
-            for number, version in zip(counted, before)
-            for _ in range(torch_private.version_of(values[number]) - version)
-        ]
+        self._changes = [n for n in counted for _ in range(torch_private.version_of(values[n]))]
 
     @property
     def output_sizes(self) -> list[int]:
@@ -194,19 +186,24 @@ class Graph:
 def _with_stand_ins(
     values: Sequence[Any], roots: Mapping[int, int], copied: Collection[int]
 ) -> list[Any]:
-    """The values with new memory for each copied root, and for its views."""
-    result = list(values)
+    """The values with an alias of each tensor, in new memory if its root is copied.
+
+    Each alias has a version counter of its own, from 0, which shows how often it is written.
+    """
+    memories = {}
     for number in copied:
         real = values[number]
-        with torch.inference_mode(real.is_inference()):
-            layout = real.shape, real.stride()
-            result[number] = torch.empty_strided(*layout, dtype=real.dtype, device=real.device)
+        layout = real.shape, real.stride()
+        memories[number] = torch.empty_strided(*layout, dtype=real.dtype, device=real.device)
+    result = list(values)
     for number, root in roots.items():
-        real = values[number]
-        if root in copied and number != root:
-            offset = real.storage_offset() - values[root].storage_offset()
-            result[number] = result[root].detach().as_strided(real.shape, real.stride(), offset)
-    for number, root in roots.items():
-        if root in copied and values[number].requires_grad:
-            result[number].requires_grad_()  # `matmul` picks its method by this, in any mode
+        real = alias = values[number]
+        with torch.inference_mode(False):
+            if root in copied:
+                offset = real.storage_offset() - values[root].storage_offset()
+                layout = memories[root].untyped_storage(), offset, real.shape, real.stride()
+                alias = real.new_empty(0).set_(*layout)
+            result[number] = alias = alias.data
+            if real.requires_grad and not alias.is_inference():
+                alias.requires_grad_()  # `matmul` picks its method by this, in any mode
     return result

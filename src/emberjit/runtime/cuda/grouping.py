@@ -7,7 +7,7 @@ graph, makes for itself those that it uses. So all that a run hands on is in new
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -17,6 +17,7 @@ from emberjit.ir.nodes import Guard, Node, Step
 from emberjit.ir.segments import is_check
 from emberjit.ir.tensors import Call, Tensor
 from emberjit.ops import observed
+from emberjit.ops.natives import native_of
 from emberjit.recorder.ordering import Footprint, footprint_of, has_effect
 
 _LAYOUT_CHECKS = observed.has_kind, observed.has_layout, observed.shares_nothing
@@ -29,6 +30,7 @@ class Stretch:
     device: torch.device
     steps: list[Step | Call] = field(default_factory=list)
     footprint: Footprint = field(default_factory=lambda: Footprint(set(), set()))
+    made: dict[Tensor, None] = field(default_factory=dict)
     has_check: bool = False
 
 
@@ -105,7 +107,7 @@ class _Order:
     def __init__(self) -> None:
         self.entries: list[Step | Call | Stretch] = []
         self.current: Stretch | None = None
-        self._views: list[Step | Call] = []  # those that must wait for the current run
+        self._views: list[Step | Call | Stretch] = []  # those that must wait for the current run
 
     def close(self) -> None:
         if self.current is not None:
@@ -118,13 +120,13 @@ class _Order:
             self.current = Stretch(device)
         self.current.steps.append(step)
         self.current.footprint.add(footprint_of(step))
+        self.current.made.update(dict.fromkeys(made_by(step)))
         self.current.has_check |= is_check(step)
 
     def add_view(self, step: Step | Call) -> None:
-        if self.current is None:
-            self.entries.append(step)
-        else:
-            self._views.append(step)
+        made = () if self.current is None else self.current.made
+        must_wait = any(tensor.memory.root in made for tensor in tensors_of(step))
+        (self._views if must_wait else self.entries).append(step)
 
     def add_beside(self, step: Step | Call) -> None:
         """An effect never overtakes a step that can fail."""
@@ -139,13 +141,22 @@ class _Order:
         self.entries.append(step)
 
 
-def with_views(steps: Iterable[Step | Call], makers: dict[Node, Call]) -> list[Step | Call]:
-    """The steps, each after the views that it uses. `makers` has the call that makes each view."""
+def with_views(stretch: Stretch, makers: dict[Node, Call]) -> list[Step | Call]:
+    """Its steps, each after the views that it uses. `makers` has the call that makes each view.
+
+    An older tensor's `.data` is left to be an input, since it has a version counter of its own.
+    """
+
+    def maker_of(view: Tensor) -> Call | None:
+        call = makers.get(view)
+        is_data = call is not None and getattr(native_of(call.function), "name", "") == "data"
+        return None if is_data and view.memory.root not in stretch.made else call
+
     result: list[Step | Call] = []
     made: set[Call] = set()
-    waiting = list(steps)[::-1]
+    waiting = stretch.steps[::-1]
     while waiting:
-        needed = (makers.get(tensor) for tensor in tensors_of(waiting[-1]))
+        needed = map(maker_of, tensors_of(waiting[-1]))
         view = next((call for call in needed if call is not None and call not in made), None)
         if view is None:
             result.append(waiting.pop())

@@ -36,12 +36,11 @@ def with_runs(
             is_idle = is_view(entry) and needed.isdisjoint(made_by(entry))
             emitted = [] if is_idle else [entry]
         else:
-            backend, emitted = backends[entry.device], with_views(entry.steps, makers)
-            made = {tensor: None for step in entry.steps for tensor in made_by(step)}
-            results = [tensor for tensor in made if tensor in needed]
+            backend, emitted = backends[entry.device], with_views(entry, makers)
+            results = [tensor for tensor in entry.made if tensor in needed]
             calls = [step for step in entry.steps if isinstance(step, Call)]
             roots = {tensor.memory.root: None for call in calls for tensor in call.writes}
-            written = [root for root in roots if root not in made]
+            written = [root for root in roots if root not in entry.made]
             planned = plan(emitted, {*results, *written}, backend)
             if planned.kernels or (captures and launches_in(planned) >= FEWEST_LAUNCHES):
                 run = Run(backend.gpu, emitted, planned, results, written, captures=captures)

@@ -6,9 +6,10 @@ with torch's own calls. The comparison waits for the GPU; later calls never do.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from emberjit.backends.cuda.availability import warn_once
 from emberjit.backends.cuda.backend import Backend
 from emberjit.compiler import Plan, plan
 from emberjit.compiler.selection import tensors_of
+from emberjit.ir import torch_private
 from emberjit.ir.evaluation import Evaluator
 from emberjit.ir.nodes import Node, Step, nodes_in
 from emberjit.ir.segments import Exit, ExitKind, Segment, is_check
@@ -135,13 +137,15 @@ class Run:
         """Unless it gives results, nothing has changed."""
         verifier = Verifier(self._segment(self.graph), self.inputs, self._plan_again)
         known = Evaluator(dict(zip(self.inputs, values)))
-        expected = verifier.expect(values, known.value(verifier.changed))
+        with _keeping_versions(values):
+            expected = verifier.expect(values, known.value(verifier.changed))
         if expected.has_failed:
             return None
         try:
             results = self._launch(*values)
             known.values.update(zip(self.results, results))
-            verifier.compare(expected, known.value(tuple(verifier.watched)))
+            with _keeping_versions(values):
+                verifier.compare(expected, known.value(tuple(verifier.watched)))
             return results
         except BaseException:
             expected.before.restore()
@@ -163,6 +167,15 @@ def _inputs_of(steps: Sequence[Step | Call]) -> list[Node]:
         for one in (tensor, tensor.memory.root):
             inputs.update(dict.fromkeys((one, *nodes_in((one.sizes, one.strides, one.offset)))))
     return list(inputs)
+
+
+@contextlib.contextmanager
+def _keeping_versions(values: Sequence[Any]) -> Iterator[None]:
+    """The verifier puts back those of memories' roots, but a `.data` has a counter of its own."""
+    tensors = [one for one in values if isinstance(one, torch.Tensor) and not one.is_inference()]
+    versions = torch_private.versions_of(tensors)
+    yield
+    torch_private.set_versions(tensors, versions)
 
 
 def _without_weight_cache(step: Step | Call) -> Step | Call:
