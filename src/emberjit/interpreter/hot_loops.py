@@ -181,7 +181,8 @@ class _Writer:
     def _instruction(self, name: str, *arguments: Any) -> bool:
         """Whether the next instruction follows in the same block."""
         at, empty = self._at, self.empty
-        match name, *arguments:
+        instruction: tuple[Any, ...] = name, *arguments
+        match instruction:
             case "JUMP", target:
                 return self._go(target)
             case "BRANCH", target, when:

@@ -19,6 +19,8 @@ class Limits:
     further_calls_per_input: int = 8
     instructions_without_tensors: int = 300_000
     cuts_without_tensors: int = 20_000
+    # A loop that goes on past this many input tensors would take too long to record.
+    inputs_per_segment: int = 10_000
     # Deeper calls run natively.
     inlined_frames: int = 200
     # A branch on changing numbers that is passed more often is taken for a loop's test, and cut.
@@ -67,6 +69,7 @@ class Fallback(enum.Enum):
     SEGMENTS = "too many different recordings at one place"
     SITES = "too many different places to resume from"
     NO_TENSORS = "a long stretch of Python with no tensor operation"
+    INPUTS = "a loop over too many tensors"
     DEPTH = "calls nested too deeply to inline"
     INTERNALS = "the function looks at frames or reference counts"
     DEBUGGER = "the function has a breakpoint"

@@ -52,6 +52,7 @@ class Recorder(Tracer):
             if self.released and not dropped:
                 self.cut = Cut.FINALIZER
                 return
+            stack = frame.stack[:]
             try:
                 if dropped:
                     self._close_dropped()
@@ -66,11 +67,26 @@ class Recorder(Tracer):
             except CutBefore as cut:
                 frame.position, self.cut = position, cut.reason
                 return
-            except BaseException:
+            except BaseException as stop:
                 frame.position = position
+                if not isinstance(stop, Exception):
+                    self._take_back(frame, stack)
                 raise
+            finally:
+                del stack
             self.unwind(error, again=again)
             del error
+
+    def _take_back(self, frame: Frame[Value], stack: list[Value]) -> None:
+        """An interrupt strikes in mid-instruction, and the plain machine may go on a little."""
+        frames = self.frames
+        if frame in frames:
+            del frames[frames.index(frame) + 1 :]
+            frame.stack[:] = stack
+        elif frames and frame.default is EMPTY and not frame.program.resumable:
+            caller = frames[-1].stack
+            if not caller or caller[-1] is not stack[-1]:
+                caller.append(stack[-1])
 
     def unwind(self, error: Value, *, again: bool, linked: bool = False) -> None:
         super().unwind(error, again=again, linked=linked)
@@ -106,6 +122,9 @@ class Recorder(Tracer):
             self.gives_up = Fallback.NO_TENSORS
             return
         inputs = 0 if self.tensors is None else len(self.tensors.inputs)
+        if inputs > LIMITS.inputs_per_segment and not self.lessons.strict:
+            self.cut, self.gives_up = Cut.LENGTH, Fallback.INPUTS
+            return
         calls = len(self.trace.graph) - LIMITS.further_calls_per_input * inputs
         is_long = (
             calls > LIMITS.calls_per_segment or self.instructions > LIMITS.instructions_per_segment

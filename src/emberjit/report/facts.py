@@ -18,6 +18,7 @@ ADVICE = {
     Fallback.SITES: "Jit the parts that do the tensor work, and not the code that drives them.",
     Fallback.NO_TENSORS: "Nothing here can be made faster. Put @emberjit.disable on the function "
     "with the loop, which spares its first call the recording.",
+    Fallback.INPUTS: "Stack the tensors, and work on them all at once.",
     Fallback.DEPTH: "Write the recursion as a loop, or jit only what each level calls.",
     Fallback.INTERNALS: "Move the code that looks at frames into a function of its own. Only that "
     "one then runs as plain Python.",

@@ -29,7 +29,7 @@ from emberjit.runtime.sites import Replay, Site
 from emberjit.runtime.workshops import Planner, Workshop
 
 _MISSES_WITHOUT_CODE = 8
-_OF_A_LOOP = (Fallback.NO_TENSORS,)
+_OF_A_LOOP = Fallback.NO_TENSORS, Fallback.INPUTS
 _log = logging.getLogger("emberjit")
 
 _everything: weakref.WeakSet[Recordings] = weakref.WeakSet()
