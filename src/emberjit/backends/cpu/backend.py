@@ -43,8 +43,7 @@ class Backend:
         return dtype == torch.float32 and products.beats_library(shape, self._cache.target)
 
     def prepare(self, kernels: Sequence[AnyKernel]) -> None:
-        if kernels:
-            self._cache.get(kernels)
+        """Each kernel is compiled alone, when its launch is made."""
 
     def allocate(self, tensor: Tensor, modes: Modes) -> Call:
         if tensor.array:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -14,7 +16,8 @@ from emberjit.backends.cpu.target import Target
 from emberjit.ir.loops import AnyKernel
 from emberjit.ir.products import ProductKernel
 
-CAPACITY = 2048  # kernels; a plan keeps its own alive after they leave the cache
+# A kernel stays loaded while a plan uses it, or while it is among the last few that were loaded.
+SPARE = 64
 
 
 class Code(NamedTuple):
@@ -40,18 +43,19 @@ class KernelCache:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self._code: dict[AnyKernel, Code] = {}
+        self._loaded = weakref.WeakValueDictionary[AnyKernel, loader.Library]()
+        self._latest = collections.deque[loader.Library](maxlen=SPARE)
 
     def get(self, kernels: Iterable[AnyKernel]) -> list[Code]:
-        return [self._code.get(kernel) or self._load(kernel) for kernel in kernels]
+        libraries = (self._loaded.get(kernel) or self._load(kernel) for kernel in kernels)
+        return [Code(library, library.address("kernel0")) for library in libraries]
 
-    def _load(self, kernel: AnyKernel) -> Code:
+    def _load(self, kernel: AnyKernel) -> loader.Library:
         """Each kernel is a module of its own, so that any later program finds it on disk."""
         library = loader.build(module_text([kernel], self.target, with_runner=False), self.target)
-        if len(self._code) >= CAPACITY:
-            self._code = dict(list(self._code.items())[-CAPACITY // 2 :])
-        code = self._code[kernel] = Code(library, library.address("kernel0"))
-        return code
+        self._loaded[kernel] = library
+        self._latest.append(library)
+        return library
 
 
 @functools.cache
