@@ -23,7 +23,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: test-examples test-python-programs test-architectures test-keras test-libraries
 .PHONY: test-opinfo test-modules test-tensor-programs test-tensorflow
-.PHONY: test-nvrtc test-shim
+.PHONY: test-nvrtc test-shim test-endurance
 .PHONY: test-gradients test-gradient-programs
 .PHONY: test test-cpython test-pythons test-all demo lint conformance setup
 .PHONY: bench bench-embedding bench-products
@@ -46,6 +46,10 @@ test-shim: setup
 	$(BIN)/python -m hosted suites.opinfo --samples 1 $(ARGS)
 	$(BIN)/python -m hosted --as-if-large suites.tensor_programs --count 500
 	$(BIN)/python -m hosted suites.gradient_programs --count 200
+
+# A million calls, 1,000 functions and a tensor of over 2^31 elements, which needs 7 GB.
+test-endurance: setup
+	ENDURANCE=1 $(BIN)/python -m pytest tests/hard_use -s $(ARGS)
 
 # CPython's own tests under the jit, on the environment's Python or the version in ARGS.
 test-cpython: setup
@@ -110,7 +114,7 @@ test-all: test
 	done
 
 demo: setup
-	$(BIN)/python -m emberjit.demo
+	$(BIN)/emberjit demo
 
 lint: setup
 	$(BIN)/ruff check .

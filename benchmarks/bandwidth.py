@@ -92,7 +92,9 @@ def measure(programs):
 
 def main():
     if not STEADY_HEAP.items() <= os.environ.items():
-        sys.exit(subprocess.run([sys.executable, __file__], env=os.environ | STEADY_HEAP).returncode)
+        sys.exit(
+            subprocess.run([sys.executable, __file__], env=os.environ | STEADY_HEAP).returncode
+        )
     fusion = {name: build for name, build in WORKLOADS.items() if build.group == "fusion"}
     programs = {name: with_its_limit(build) for name, build in fusion.items()}
     large, move = torch.ones(1 << 28, dtype=torch.uint8), plain_loop(1, False)

@@ -92,6 +92,7 @@ def compile_graph(
     graph: torch.fx.GraphModule, example_inputs: Sequence[object], **settings: Any
 ) -> Callable[..., Any]:
     """torch.compile's back end "emberjit". It takes `jit`'s `options`, and ignores a `mode`."""
+    _ = graph.code  # until then, a lazy graph's `forward` is a stand-in that writes the real one
     jitted: Callable[..., Any] = jit(graph.forward, **settings.get("options") or {})
     return jitted
 

@@ -129,7 +129,9 @@ class Graph:
         self.native: torch.cuda.CUDAGraph | None = None
         self._in_place = [n for n, root in roots.items() if n == root and n not in copied]
         self._addresses = [_address(values[number]) for number in self._in_place]
-        counted = [n for n, root in roots.items() if root in written and not values[n].is_inference()]
+        counted = [
+            n for n, root in roots.items() if root in written and not values[n].is_inference()
+        ]
         key = gpu.index, torch_private.current_raw_stream(gpu.index)
         with _capturing:
             pool = self._pool = _pools.get(key) or _pools.setdefault(key, _Pool(gpu))
