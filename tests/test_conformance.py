@@ -14,7 +14,7 @@ GROUPS = sorted(file.stem for file in (CONFORMANCE / "cases").glob("*.py"))
 # and its first collection of garbage copies all of torch's pages.
 START = """
 import gc, sys
-import emberjit.compiler, llvmlite.binding, torch._dynamo
+import emberjit.compiler, emberjit.report, emberjit.runtime.guards, llvmlite.binding, torch._dynamo
 import run
 gc.freeze()
 sys.exit(run.main())

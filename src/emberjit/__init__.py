@@ -1,10 +1,21 @@
 """A tracing JIT for PyTorch programs: `jit(f)` behaves exactly like `f`, and is faster."""
 
-import importlib.util
+import importlib
 from typing import TYPE_CHECKING
 
-# The interpreter and the recorder are also tested on versions of Python that have no torch.
-if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
+# Each name is imported at its first use, so that a program pays only for what it uses.
+_NAMES = {
+    "layers": ("Layer", "StatelessScope"),
+    "maps": ("DynamicEmbedding", "TensorMap"),
+    "report": ("explain", "stats"),
+    "runtime.api": ("disable", "jit", "reset", "seal"),
+    "saving._checkpoint": ("Checkpoint",),
+    "saving._loading": ("load",),
+    "saving._saving": ("save",),
+}
+_PACKAGES = ("maps", "saving")
+
+if TYPE_CHECKING:
     from emberjit import maps as maps
     from emberjit import saving as saving
     from emberjit.layers import Layer, StatelessScope
@@ -17,11 +28,23 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in __all__:
-            raise ModuleNotFoundError(
-                f"emberjit.{name} needs torch, which is not installed", name="torch"
-            )
-        raise AttributeError(f"module 'emberjit' has no attribute {name!r}")
+        home = next((home for home, names in _NAMES.items() if name in names), None)
+        if home is None and name not in _PACKAGES:
+            raise AttributeError(f"module 'emberjit' has no attribute {name!r}")
+        try:
+            module = importlib.import_module(f"emberjit.{home or name}")
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            message = f"emberjit.{name} needs torch, which is not installed"
+            raise ModuleNotFoundError(message, name="torch") from None
+        if home is None:
+            return module
+        globals().update({one: getattr(module, one) for one in _NAMES[home]})
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__, *_PACKAGES})
 
 
 __all__ = [

@@ -40,7 +40,7 @@ FAMILIES: list[tuple[Callable[[object], bool], General]] = []
 # Python code that is called natively, at a cut, since it is all input and output or loops on data.
 # Each entry is a module with its submodules, or one function of a module.
 OPAQUE = {
-    *("dataclasses:_process_class", "collections:namedtuple"),
+    *("dataclasses:_process_class", "collections:namedtuple", "emberjit:__getattr__"),
     *("asyncio", "concurrent", "multiprocessing", "queue", "subprocess", "threading", "socket"),
     *("importlib", "_frozen_importlib", "_frozen_importlib_external", "linecache", "traceback"),
     *("json", "pickle", "pathlib", "shutil", "tempfile", "pprint", "random", "re", "pdb", "bdb"),

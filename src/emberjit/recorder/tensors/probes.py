@@ -100,7 +100,7 @@ def refusal(
             return type(value)(map(declining, value))
         if isinstance(value, torch.Tensor):
             return unwatched(tensor_like, value, _Declining)
-        return unwatched(tensor_like, _SCALAR, _Declining) if type(value) in types else value
+        return unwatched(_declining_scalar) if type(value) in types else value
 
     args, keywords = declining(args), {name: declining(v) for name, v in keywords.items()}
     heading = footing = ""
@@ -114,4 +114,5 @@ def refusal(
     return TypeError(f"{heading}\n\n{''.join(lines)}\n{footing}")
 
 
-_SCALAR = torch.zeros((), dtype=torch.int64, device="cpu")
+def _declining_scalar() -> torch.Tensor:
+    return tensor_like(torch.zeros((), dtype=torch.int64, device="cpu"), _Declining)
