@@ -29,6 +29,10 @@ class Other:
     pass
 
 
+class Entries(OrderedDict):
+    pass
+
+
 class Slotted:
     __slots__ = ("item",)
 
@@ -51,7 +55,7 @@ def build(chance, depth=0):
         number = chance.randrange(1000, 1003)
         return chance.choice([None, True, number, number / 2, str(number), OrderedDict()])
     if kind < 2:
-        return {name: part() for name in "ab"}
+        return chance.choice([dict, dict, Entries])(a=part(), b=part())
     if kind < 4:
         made = Plain()
         made.a, made.b = part(), part()
@@ -89,6 +93,9 @@ def describe(node, value, steps, leaves):
     if cls is dict:
         guard(lacks, node, "c")
         descend(operator.getitem, node, "a", real=value["a"])
+        descend(dict.get, node, "b", real=value["b"])
+    elif cls is Entries:
+        descend(dict.get, node, "a", real=value["a"])
         descend(dict.get, node, "b", real=value["b"])
     elif cls is Plain:
         descend(lookup(Plain, "__dict__").__get__, node, real=vars(value))
@@ -135,7 +142,7 @@ def change(chance, target):
         chance.choice([target.clear, target.popitem, lambda: target.update({1: 2})])()
         return lambda: (target.clear(), target.update(before))
     access = getattr, setattr, delattr
-    if cls in (dict, OrderedDict, list):
+    if cls in (dict, OrderedDict, Entries, list):
         access = operator.getitem, operator.setitem, operator.delitem
         key = 0 if cls is list else chance.choice("abcd")
     elif cls is types.FunctionType:

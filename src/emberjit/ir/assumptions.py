@@ -20,7 +20,7 @@ class Condition(NamedTuple):
 
 def same_value(value: object, constant: object) -> bool:
     """Whether no program can tell two numbers or strings apart: 1 from 1.0, 0.0 from -0.0."""
-    return type(value) is type(constant) and repr(value) == repr(constant)
+    return value is constant or (type(value) is type(constant) and repr(value) == repr(constant))
 
 
 class Assumptions:

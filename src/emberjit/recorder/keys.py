@@ -61,8 +61,11 @@ def key_of(tracer: Tracer, value: Value) -> Hashable:
     is_plain = hashing is object.__hash__ and equality is object.__eq__
     if is_plain or hashing in HASHED_BY_IDENTITY or other is not None:
         if not has_flag(cls, 1 << 8):
+            from emberjit.recorder.classes import inherits  # it reads classes' dicts by their keys
+
             for name, method in (("__hash__", hashing), ("__eq__", equality)):
-                tracer.fix(tracer.load(method, lookup, cls, name))
+                if not inherits(tracer, cls, name, method):
+                    raise Unmodelled
         if issubclass(cls, type | int | str) and not value.unbuilt:
             return tracer.fix(value)  # type: ignore[no-any-return]
         if other is not None:

@@ -49,6 +49,8 @@ _HELD = {
     (types.MethodType, "__self__"): True,
     (types.CellType, "cell_contents"): False,
     (property, "fget"): False,
+    (classmethod, "__func__"): False,
+    (staticmethod, "__func__"): False,
 }
 
 
@@ -60,7 +62,7 @@ def getter_of(descriptor: object) -> int:
 class Cell:
     """An object in a walk. What cannot change about it is tested where it is found: in `home`."""
 
-    __slots__ = ("block", "cls", "has_dict", "home", "index", "items", "walk")
+    __slots__ = ("block", "cls", "has_dict", "home", "index", "is_dict", "items", "walk")
 
     def __init__(self, walk: Walk, home: list[int], content: int = 0) -> None:
         self.walk, self.home, self.index = walk, home, len(walk.cells)
@@ -68,8 +70,8 @@ class Cell:
         # Its exact type and its items', if they are known and final.
         self.cls: Any = None
         self.items: type | None = None
-        # Whether its tested type is one whose instances get their dict from CPython.
-        self.has_dict = False
+        # Whether its tested type derives from `dict`, and whether it gets `__dict__` from CPython.
+        self.is_dict = self.has_dict = False
         self.block: list[int] | None = None
 
 
@@ -203,10 +205,12 @@ class Sorter:
         code += self._head + operation | found.index << 32, cell.index | second << 32, detail
         return found
 
-    def _search(self, owner: Operand, key: Operand) -> tuple[list[int], Cell, int] | None:
+    def _search(
+        self, owner: Operand, key: Operand, *, exact: bool = True
+    ) -> tuple[list[int], Cell, int] | None:
         """The block of a dict that is asked for a string, the dict's cell and the string's."""
         cell = self.cell(owner) if type(key) is str else None
-        if cell is None or cell.cls is not dict:
+        if cell is None or not (cell.cls is dict or (cell.is_dict and not exact)):
             return None
         walk = cell.walk
         if cell.block is None:
@@ -221,7 +225,7 @@ class Sorter:
         cell = self.cell(value) if issubclass(type(cls), type) else None
         if cell is None:
             return False
-        code = cell.walk.main
+        code, cell.is_dict = cell.walk.main, is_subtype(cls, dict)
         if _is_final(cls):
             cell.cls, code = cls, cell.home
         else:
@@ -275,7 +279,7 @@ class Sorter:
         return found is not None and self._test(found[0], walker.LACKS, *found[1:], 0)
 
     def get(self, owner: Operand, key: Operand) -> Cell | None:
-        found = self._search(owner, key)
+        found = self._search(owner, key, exact=False)
         return found and self._read(found[0], walker.BORROW, *found[1:], _DICT_GET)
 
     def item(self, owner: Operand, key: Operand) -> Cell | None:
