@@ -35,8 +35,9 @@ _SEEN_NATIVELY = {
     for name in ("__torch_dispatch__", "__index__", "__int__", "__float__", "__del__")
 }
 # Its dispatch keys are the thread's, so guarding it guards those even where there is no input.
+# It is made without the dispatcher, since this module may be imported under the program's modes.
 with torch.inference_mode(False):
-    _PROBE = torch.empty(0, device="cpu")
+    _PROBE = torch_private.empty_strided_cpu((0,), (1,), torch.float32)
 # What inputs are asked. A class that answers in its own way, as a lazy parameter's does, is cut.
 _METADATA = {
     name: primitives.lookup(torch.Tensor, name)
