@@ -14,12 +14,12 @@ import mmap
 import os
 import re
 import stat
+import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 
 from emberjit.saving._fields import FileError, dtype_name
@@ -30,6 +30,10 @@ CHECKSUMS = "emberjit.checksums"
 BLOCK = 8 << 20
 MAX_HEADER = 100_000_000
 _MAX_THREADS = 8
+_SHRUNK = "it was truncated while it was being read"
+_Block = ctypes.c_char * BLOCK
+# Windows reads only at a file's one position.
+_position = threading.Lock()
 
 # What every tool that opens safetensors files knows.
 CODES = {
@@ -154,9 +158,25 @@ class Entries:
             self._unverified.pop(name, None)
 
     def checksums(self, blocks: Sequence[Span]) -> list[int]:
+        """Neighbouring blocks are mapped together, and no more than a block's worth at a time."""
         import xxhash
 
-        return self._visit(blocks, lambda _, data: xxhash.xxh3_64_intdigest(data))
+        # Touching a mapped page past the end of a file would kill the process.
+        if blocks and max(map(sum, blocks)) > os.fstat(self.file.fileno()).st_size:
+            raise FileError(self.path, _SHRUNK)
+        sums = [0] * len(blocks)
+
+        def hash_window(window: list[int]) -> None:
+            first, end = blocks[window[0]].start, sum(blocks[window[-1]])
+            base = first - first % mmap.ALLOCATIONGRANULARITY
+            mapped = mmap.mmap(self.file.fileno(), end - base, offset=base, access=mmap.ACCESS_READ)
+            with mapped, memoryview(mapped) as data:
+                for n in window:
+                    start, size = blocks[n]
+                    sums[n] = xxhash.xxh3_64_intdigest(data[start - base : start - base + size])
+
+        _share_out(hash_window, _windows(blocks))
+        return sums
 
     def fill(self, targets: Iterable[tuple[Span, torch.Tensor]]) -> None:
         """Copy each span to the memory at which a CPU tensor starts."""
@@ -168,36 +188,40 @@ class Entries:
                 blocks.append(block)
                 addresses.append(tensor.data_ptr() + block.start - span.start)
 
-        def copy(n: int, data: memoryview) -> None:
-            ctypes.memmove(addresses[n], np.frombuffer(data, np.uint8).ctypes.data, len(data))
-
-        self._visit(blocks, copy)
-
-    def _visit(self, blocks: Sequence[Span], visit: Callable[[int, memoryview], T]) -> list[T]:
-        """What `visit` makes of each block and its number. Neighbours are mapped together."""
-        # Touching a mapped page past the end of a file would kill the process.
-        size = os.fstat(self.file.fileno()).st_size
-        windows: list[list[int]] = []
-        for n in sorted(range(len(blocks)), key=blocks.__getitem__):
-            if sum(blocks[n]) > size:
-                raise FileError(self.path, "it was truncated while it was being read")
-            if not windows or sum(blocks[n]) - blocks[windows[-1][0]].start > BLOCK:
-                windows.append([])
-            windows[-1].append(n)
-        results: list[Any] = [None] * len(blocks)
-
-        def run(window: list[int]) -> None:
-            first, end = blocks[window[0]].start, max(sum(blocks[n]) for n in window)
-            base = first - first % mmap.ALLOCATIONGRANULARITY
-            mapped = mmap.mmap(self.file.fileno(), end - base, offset=base, access=mmap.ACCESS_READ)
-            data = memoryview(mapped)
+        def read_window(window: list[int]) -> None:
             for n in window:
-                results[n] = visit(n, data[blocks[n].start - base : sum(blocks[n]) - base])
+                start, size = blocks[n]
+                memory = memoryview(_Block.from_address(addresses[n])).cast("B")[:size]
+                while memory:
+                    if not (count := self._read_into(memory, start + size - len(memory))):
+                        raise FileError(self.path, _SHRUNK)
+                    memory = memory[count:]
 
-        threads = min(torch.get_num_threads(), _MAX_THREADS, len(windows))
-        shares = [windows[n::threads] for n in range(threads)]
-        together([lambda share=share: list(map(run, share)) for share in shares])
-        return results
+        _share_out(read_window, _windows(blocks))
+
+    def _read_into(self, memory: memoryview, start: int) -> int:
+        if sys.platform != "win32":
+            return os.preadv(self.file.fileno(), [memory], start)
+        with _position:
+            self.file.seek(start)
+            return self.file.readinto(memory)
+
+
+def _windows(blocks: Sequence[Span]) -> list[list[int]]:
+    """The numbers of the blocks, in the order of the file, in runs that span a block at most."""
+    windows: list[list[int]] = []
+    for n in sorted(range(len(blocks)), key=blocks.__getitem__):
+        if not windows or sum(blocks[n]) - blocks[windows[-1][0]].start > BLOCK:
+            windows.append([])
+        windows[-1].append(n)
+    return windows
+
+
+def _share_out(work: Callable[[T], None], items: Sequence[T]) -> None:
+    """The threads take the items in turn, so a disk is read from start to end."""
+    waiting = iter(items)
+    threads = min(torch.get_num_threads(), _MAX_THREADS, len(items))
+    together([lambda: list(map(work, waiting))] * threads)
 
 
 def together(jobs: Sequence[Callable[[], object]]) -> None:

@@ -13,6 +13,7 @@ import torch
 T = TypeVar("T")
 
 MAX_RANK = 64
+_LARGEST = 1 << 62
 DTYPES = {
     str(dtype).removeprefix("torch."): dtype
     for dtype in vars(torch).values()
@@ -50,12 +51,14 @@ def expect(value: object, kind: type[T], what: str) -> T:
 
 
 def field(record: object, name: str, kind: type[T], default: T | None = None) -> T:
+    if type(record) is dict and type(value := record.get(name, default)) is kind:
+        return value
     return expect(expect(record, dict, f"what holds {name!r}").get(name, default), kind, repr(name))
 
 
 def natural(value: object, what: str) -> int:
     number = expect(value, int, what)
-    if not 0 <= number < 1 << 62:
+    if not 0 <= number < _LARGEST:
         raise Malformed(f"{what} is out of range: {reprlib.repr(number)}")
     return number
 
@@ -65,7 +68,10 @@ def sizes(record: object, name: str) -> tuple[int, ...]:
     listed: list[Any] = field(record, name, list)
     if len(listed) > MAX_RANK:
         raise Malformed(f"{name!r} has {len(listed)} dimensions, and the limit is {MAX_RANK}")
-    return tuple(natural(one, f"a number in {name!r}") for one in listed)
+    for one in listed:
+        if type(one) is not int or not 0 <= one < _LARGEST:
+            natural(one, f"a number in {name!r}")
+    return tuple(listed)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

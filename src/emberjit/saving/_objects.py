@@ -211,7 +211,7 @@ def _parameter_state(
         was = plan.source.saved(one)
         # A step counter is read while the optimizer loads.
         is_kept = isinstance(now, torch.Tensor) and now.device == parameter.device and was.shape
-        if is_kept and keeps_tensors and was.kind == "dense" and fits(was, now):
+        if is_kept and keeps_tensors and fits(was, now) and was.kind == "dense":
             plan.overwrite(now, one, full_name)
             state[name] = now
         else:

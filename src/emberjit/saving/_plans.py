@@ -96,7 +96,8 @@ class Plan:
 
     def overwrite(self, target: torch.Tensor, stored: object, key: str) -> None:
         """Plan to restore a tensor in place."""
-        if (inner := inner_tensors(target)) is not None:
+        is_subclass = type(target) not in (torch.Tensor, torch.nn.Parameter)
+        if is_subclass and (inner := inner_tensors(target)) is not None:
             if not isinstance(stored, Node) or list(stored.fields) != list(inner):
                 return self.mismatch(key, stored, f"a {type(target).__name__}")
             for name, one in inner.items():
@@ -106,7 +107,9 @@ class Plan:
             return None
         if not fits(saved, target):
             return self.mismatch(key, saved, text_of(target))
-        if saved.kind == "dense":
+        if saved.whole and saved.kind == "dense" and not is_subclass:
+            self._overwrite_dense(Copy(saved, saved.whole.box, target), key)
+        elif saved.kind == "dense":
             boxes = (
                 shards_of(target) if is_sharded(target) else [(Slice.whole(saved.shape), target)]
             )

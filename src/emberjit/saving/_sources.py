@@ -57,14 +57,15 @@ class Saved(NamedTuple):
     def kind(self) -> str:
         if self.whole is None:
             return "dense"
-        return "meta" if self.whole.record.device.type == "meta" else self.whole.record.kind
+        record = self.whole.record
+        return "meta" if record.memory is None and record.kind == "dense" else record.kind
 
     @property
     def device(self) -> torch.device:
         return self.pieces[0].record.device if self.pieces else torch.device("cpu")
 
     def gaps(self, box: Slice) -> list[Slice]:
-        return uncovered(box, [piece.box for piece in self.pieces])
+        return [] if self.whole else uncovered(box, [piece.box for piece in self.pieces])
 
     def __str__(self) -> str:
         return tensor_text(self.kind, self.dtype, self.shape)
@@ -77,12 +78,16 @@ class Copy(NamedTuple):
     box: Slice
     target: torch.Tensor
 
-    def parts(self) -> Iterable[tuple[Piece, Slice]]:
-        """Of replicas the first is taken."""
+    def parts(self) -> list[tuple[Piece, Slice]]:
+        """What each piece gives. Of replicas the first is taken."""
+        if self.saved.whole and self.box.numel:
+            return [(self.saved.whole, self.box)]
+        parts: list[tuple[Piece, Slice]] = []
         rest = [self.box]
         for piece in self.saved.pieces:
-            yield from ((piece, common) for one in rest if (common := one.overlap(piece.box)))
+            parts += [(piece, common) for one in rest if (common := one.overlap(piece.box))]
             rest = [left for one in rest for left in one.without(piece.box)]
+        return parts
 
 
 def tensor_text(kind: str, dtype: torch.dtype, shape: Sequence[int]) -> str:

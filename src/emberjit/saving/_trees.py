@@ -32,6 +32,7 @@ CONTAINERS = SEQUENCES | MAPPINGS | RECORDS
 _NODES = OBJECTS | (MAPPINGS - {"dict"}) | RECORDS | {"enum", "immutable", "code", "wrapper"}
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, complex})
+_VALUES = ATOMS | {torch.Size, torch.dtype, bytearray}
 NAMESPACES = types.SimpleNamespace, argparse.Namespace
 _CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, type)
 
@@ -56,7 +57,7 @@ class Node:
 
 def kind_of(value: object) -> str:
     cls = type(value)
-    if cls in ATOMS or cls in (torch.Size, bytearray):
+    if cls in _VALUES:
         return "value"
     if cls in (list, tuple, dict):
         return cls.__name__
@@ -193,5 +194,5 @@ def _limit_depth(saved: object, depth: int) -> None:
         raise Malformed("its state is nested too deep")
     if isinstance(saved, Node) or kind_of(saved) in CONTAINERS:
         for member in (saved.fields if isinstance(saved, Node) else saved_members(saved)).values():
-            if type(member) not in ATOMS:
+            if type(member) not in _VALUES and type(member) is not Stored:
                 _limit_depth(member, depth + 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 import reprlib
@@ -41,6 +42,25 @@ class Store(Protocol):
     def fill(self, targets: Iterable[tuple[Span, torch.Tensor]]) -> None: ...
 
 
+class _Layout(NamedTuple):
+    extent: int
+    is_row_major: bool
+    may_be_alone: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> _Layout:
+    """A model has many tensors, and few shapes."""
+    lengths = [max(size, 1) for size in shape]
+    if len(strides) != len(shape) or (math.prod(lengths) | extent(shape, strides)) >> 58:
+        raise Malformed(f"no dense tensor has the shape {shape} and the strides {strides}")
+    return _Layout(
+        extent(shape, strides),
+        all(stride == math.prod(lengths[n + 1 :]) for n, stride in enumerate(strides)),
+        keeps_gaps(shape, strides) and not may_overlap_itself(shape, strides),
+    )
+
+
 class Record(NamedTuple):
     """A stored tensor. It has a memory, or parts, or is a meta tensor and has neither."""
 
@@ -59,12 +79,15 @@ class Record(NamedTuple):
         return field(self.json, name, bool, False)
 
     @property
+    def has_flags(self) -> bool:
+        return not self.json.keys().isdisjoint(_FLAGS)
+
+    @property
     def is_plain(self) -> bool:
         """Whether it is what `torch.empty` makes, and shares its memory with no other."""
-        if self.memory is None or self.offset is not None or any(map(self.flag, _FLAGS)):
+        if self.memory is None or self.offset is not None or self.has_flags:
             return False
-        sizes = [max(size, 1) for size in self.shape]
-        return all(stride == math.prod(sizes[n + 1 :]) for n, stride in enumerate(self.strides))
+        return _layout(self.shape, self.strides).is_row_major
 
     def dense_parts(self) -> Iterator[Record]:
         return iter(self.parts.values() if self.parts else (self,))
@@ -105,43 +128,41 @@ class Tensors:
             return same
         kind, dtype = field(json, "kind", str, "dense"), dtype_named(json.get("dtype"))
         shape = () if kind in ("nested", "jagged") else sizes(json, "shape")
-        if math.prod(max(size, 1) for size in shape) >> 58 and kind != "sparse_coo":
+        if kind not in ("dense", "sparse_coo") and math.prod(max(n, 1) for n in shape) >> 58:
             raise Malformed(f"its shape {shape} is too large")
         try:
-            device = torch.device(field(json, "device", str, "cpu"))
+            device = torch.device(field(json, "device", str)) if "device" in json else _CPU
         except (RuntimeError, UnicodeError) as error:
             raise Malformed(f"it is on an unknown device: {error}") from error
-        has_sign = dtype.is_complex or (dtype in _SIGNED)
-        allowed = dtype.is_complex, has_sign, dtype.is_complex or dtype.is_floating_point, True
-        for flag, is_allowed in zip(_FLAGS, allowed):
-            if field(json, flag, bool, False) and not is_allowed:
-                raise Malformed(f"a tensor of {dtype} cannot have {flag!r}")
+        if not json.keys().isdisjoint(_FLAGS):
+            _check_flags(json, dtype)
         if kind != "dense":
             if is_part or kind not in _BUILDERS:
                 raise Malformed(f"it is of the unknown kind {reprlib.repr(kind)}")
             parts = {n: self._parse(one, True) for n, one in field(json, "parts", dict).items()}
             return Record(kind, dtype, shape, device, (), None, None, parts, json)
         strides = sizes(json, "strides")
-        if len(strides) != len(shape) or extent(shape, strides) >> 58 or dtype in QUANTIZED:
-            raise Malformed(f"no dense {dtype} tensor has the shape {shape} and strides {strides}")
+        layout = _layout(shape, strides)
+        if dtype in QUANTIZED:
+            raise Malformed(f"no dense tensor is of {dtype}")
         if device.type == "meta":
             return Record(kind, dtype, shape, device, strides, None, None, {}, json)
         memory = natural(json.get("memory"), "its memory")
         offset = natural(json["offset"], "its offset") if "offset" in json else None
         record = Record(kind, dtype, shape, device, strides, memory, offset, {}, json)
-        self._check_place(record, memory)
+        self._check_place(record, layout, memory)
         return record
 
-    def _check_place(self, record: Record, memory: int) -> None:
+    def _check_place(self, record: Record, layout: _Layout, memory: int) -> None:
         if memory >= len(self.spans):
             raise Malformed("its memory is not there")
         shape, strides, size = record.shape, record.strides, self.spans[memory].size
         users = self._users[memory]
         if record.offset is None:
             fits = math.prod(shape) * record.dtype.itemsize == size and not users
-            fits = fits and keeps_gaps(shape, strides) and not may_overlap_itself(shape, strides)
+            fits = fits and layout.may_be_alone
         else:
-            fits = (record.offset + extent(shape, strides)) * record.dtype.itemsize <= size
+            fits = (record.offset + layout.extent) * record.dtype.itemsize <= size
             if users:
                 fits = fits and users[0].offset is not None and users[0].device == record.device
         if not fits:
@@ -149,7 +170,7 @@ class Tensors:
         users.append(record)
 
     def verify(self, names: Iterable[str]) -> None:
-        parts = [part for name in names for part in self.records[name].dense_parts()]
+        parts = (part for name in names for part in self.records[name].dense_parts())
         held = (self._entry_names[part.memory] for part in parts if part.memory is not None)
         self.entries.verify(dict.fromkeys(held))
 
@@ -224,6 +245,14 @@ class Tensors:
         if record.strides != target.stride() or record.flag("conj") or record.flag("neg"):
             return None
         return Span(span.start + record.offset * target.itemsize, target.nbytes)
+
+
+def _check_flags(json: Any, dtype: torch.dtype) -> None:
+    has_sign = dtype.is_complex or dtype in _SIGNED
+    allowed = dtype.is_complex, has_sign, dtype.is_complex or dtype.is_floating_point, True
+    for flag, is_allowed in zip(_FLAGS, allowed):
+        if field(json, flag, bool, False) and not is_allowed:
+            raise Malformed(f"a tensor of {dtype} cannot have {flag!r}")
 
 
 def overwrite(target: torch.Tensor, value: torch.Tensor) -> None:
