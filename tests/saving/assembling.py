@@ -63,10 +63,10 @@ def either(*blocks):
     return Block(blocks[0].parameters, tuple(one for b in blocks for one in b.alternatives))
 
 
-def bundle(*blocks, positional=("x",), state=(), **more):
+def bundle(*blocks, positional=("x",), state=(), name="sample", **more):
     """`state` has rows of a name, a kind and a value."""
     entries = tuple(State(name, kind) for name, kind, _ in state)
-    program = Program("sample", {"forward": Function(blocks, positional)}, entries, **more)
+    program = Program(name, {"forward": Function(blocks, positional)}, entries, **more)
     return Bundle(program, {name: value for name, _, value in state})
 
 

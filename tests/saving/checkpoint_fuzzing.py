@@ -41,11 +41,11 @@ def objects(seed):
     return made | {"array": np.zeros(2), "inside": Stateful(None), "rest": None}
 
 
-def with_document(entries, document, path):
+def with_document(entries, document, path, label="checkpoint 1"):
     """A file with good checksums, written from the format's description alone."""
     text = torch.frombuffer(bytearray(json.dumps(document).encode()), dtype=torch.uint8)
     data = safetensors.torch.save(
-        entries | {"emberjit.document": text}, {"emberjit": "checkpoint 1"}
+        entries | {"emberjit.document": text}, {"emberjit": label}
     )
     start = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:start])

@@ -91,6 +91,8 @@ def _entries(
         value = torch.empty(shape, dtype=dtype, device="cpu")
         if size:
             value.view(-1).view(torch.uint8).copy_(values[value_start : value_start + size])
+        if dtype is torch.bool:
+            value.view(torch.uint8).clamp_(max=1)
         key = (
             data.decode("utf-8", "surrogatepass")
             if kind == _STRING

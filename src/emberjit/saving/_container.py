@@ -21,7 +21,7 @@ from emberjit.saving._atomic import PathLike, locate, replacing
 from emberjit.saving._entries import BLOCK, CHECKSUMS, Entries, together, write_entries
 from emberjit.saving._fields import FileError, Malformed, blaming, field
 from emberjit.saving._packing import Packed, pack
-from emberjit.saving._unpacking import Record, Tensors
+from emberjit.saving._unpacking import Placement, Record, Tensors
 
 MAX_DOCUMENT = 512 << 20
 
@@ -38,6 +38,7 @@ def write(
 def prepare(document: Any, packed: Packed) -> dict[str, torch.Tensor]:
     """All the entries of a file, with room for the checksums."""
     whole = {"content": document, "memories": packed.memories, "tensors": packed.tensors}
+    whole["torch"] = str(torch.__version__)
     text = bytearray(json.dumps(whole, allow_nan=False, separators=(",", ":")), "ascii")
     if len(text) > MAX_DOCUMENT:
         raise ValueError(
@@ -108,6 +109,7 @@ class Reader:
             self.close()
             raise
         self.document: Any = whole.get("content")
+        self.torch_version: object = whole.get("torch")
         self.records: dict[str, Record] = self.tensors.records
 
     def _read_document(self) -> Any:
@@ -124,15 +126,15 @@ class Reader:
         return parse_json(self._entries.read(spans[DOCUMENT]))
 
     def load(
-        self, names: Iterable[str] | None = None, *, on_saved_devices: bool = False
+        self, names: Iterable[str] | None = None, device: Placement | None = None
     ) -> dict[str, torch.Tensor]:
-        """Tensors, by default all, on the CPU or on their own devices where the machine has those.
+        """Tensors, by default all and on the CPU.
 
         Those of one call share memory, and are one object, as they were when they were saved.
         """
         with blaming(self.path):
-            device = None if on_saved_devices else torch.device("cpu")
-            return self.tensors.load(self.records if names is None else names, device)
+            chosen = self.records if names is None else names
+            return self.tensors.load(chosen, device or torch.device("cpu"))
 
     def close(self) -> None:
         self._entries.close()

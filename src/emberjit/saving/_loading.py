@@ -27,5 +27,5 @@ def load(path: PathLike, *, device: torch.device | str | int | None = None) -> t
 
     target = None if device is None else torch.device(device)
     with torch.inference_mode(False):
-        module = LoadedModule(read_program(path))
+        module = LoadedModule(read_program(path, target))
         return module if target is None else module.to(target)

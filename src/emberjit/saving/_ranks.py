@@ -104,7 +104,8 @@ def write_folder(ranks: Ranks, path: Path, document: Any, packed: Packed) -> Non
         files = {name: file for listed, _ in results for name, file in listed.items()}
 
         def commit() -> None:
-            index = {"files": files, "ranks": [one for _, one in results]}
+            index: dict[str, Any] = {"files": files, "ranks": [one for _, one in results]}
+            index["torch"] = str(torch.__version__)
             _folders.require_complete(path, draft, index)
             _folders.commit(path, draft, index)
             stack.close()

@@ -32,6 +32,9 @@ _SIGNED |= {torch.int16, torch.int8}
 SUB_BYTE = {dtype for dtype, (count, _) in QUANTIZED.items() if count > 1}
 _CPU = torch.device("cpu")
 
+# A device, or what gives one for the device that a tensor was saved on.
+Placement = torch.device | Callable[[torch.device], torch.device]
+
 
 class Store(Protocol):
     """The entries of a file, or of a folder of files."""
@@ -177,10 +180,10 @@ class Tensors:
     def load(
         self,
         names: Iterable[str],
-        device: torch.device | None = _CPU,
+        device: Placement = _CPU,
         memories: dict[int, torch.Tensor] | None = None,
     ) -> dict[str, torch.Tensor]:
-        """With no device, each is on its own. Calls that share `memories` give shared tensors."""
+        """Calls that share `memories` give shared tensors."""
         records = {name: self.records[name] for name in names}
         self.verify(records)
         memories = {} if memories is None else memories
@@ -196,7 +199,8 @@ class Tensors:
                 # torch counts on a bool being 0 or 1, when it sizes a masked selection for one.
                 if all(user.dtype is torch.bool for user in self._users[n]):
                     memory.clamp_(max=1)
-                memories[n] = memory.to(device or usable(self._users[n][0].device))
+                saved_on = self._users[n][0].device
+                memories[n] = memory.to(device(saved_on) if callable(device) else device)
             made: dict[int, torch.Tensor] = {}
             for name, record in records.items():
                 if id(record) not in made:

@@ -119,7 +119,12 @@ ARRAY_ATTRIBUTES = "T mT real imag shape ndim size dtype"
 PRIVATE = """
 _is_all_true _is_any_true _assert_async _unique _unique2 _safe_softmax _standard_gamma
 _sample_dirichlet _weight_norm _pack_padded_sequence _pad_packed_sequence _grouped_mm
-_native_multi_head_attention _transformer_encoder_layer_fwd _addmm_activation
+_native_multi_head_attention _transformer_encoder_layer_fwd _addmm_activation _int_mm
+"""
+# Each with `_foreach_` before it in torch, and `foreach_` in a program.
+FOREACH = """
+abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp log max maximum minimum mul neg norm
+pow reciprocal rsqrt sigmoid sign sqrt sub tanh zero
 """
 PRIVATE_NN = """
 _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d _upsample_nearest_exact2d

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from emberjit.ir.torch_private import FUNCTION_NAMESPACES, TENSOR_METHODS
+from emberjit.recorder.table import PURE
 
 HIDDEN_FRAMES = True
 
@@ -61,7 +62,35 @@ def _zeroed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return make
 
 
+def _is_numeric(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufc" and dtype.names is None
+
+
+PURE.add(_is_numeric)
+
+
+def numeric(function: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy calls the methods of elements that are objects, and fields view bytes as any type."""
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        made = function(*args, **keywords)
+        if isinstance(made, (np.ndarray, np.generic)) and not _is_numeric(made.dtype):
+            raise ValueError(f"a saved program's arrays hold numbers, and not {made.dtype}")
+        return made
+
+    return call
+
+
+def setitem(container: Any, key: Any, value: Any, /) -> None:
+    """Some mappings show their items as attributes, and `__array_interface__` gives an address."""
+    if isinstance(key, str) and key.startswith("__") and key.endswith("__"):
+        raise ValueError(f"a saved program cannot set the key {key!r}")
+    container[key] = value
+
+
 def new(tensor: Tensor, /, *args: Any, **keywords: Any) -> Tensor:
+    """Its keyword `cdata` takes an address."""
+    _require("cdata" not in keywords, "new takes sizes or data")
     made: Tensor = _new(tensor, *args, **keywords)
     has_data = len(args) == 1 and type(args[0]) in (list, tuple, range, np.ndarray)
     is_alias = len(args) == 1 and isinstance(args[0], Tensor)
@@ -136,6 +165,23 @@ def grouped_mm(left: Tensor, right: Tensor, offs: Tensor | None = None, **keywor
 
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+def _by_dimension(others: Any, last: Any, default: Any = None) -> Callable[..., Tensor]:
+    """MKL's transforms to real numbers overrun the heap if they take several dimensions at once."""
+
+    def transform(input: Tensor, s: Any = None, dim: Any = default, norm: Any = None) -> Tensor:
+        if dim is None:
+            dim = range(-(input.dim() if s is None else len(s)), 0)
+        dims = [dim] if isinstance(dim, int) else list(dim)
+        sizes = [-1] * len(dims) if s is None else [s] if isinstance(s, int) else list(s)
+        _require(0 < len(dims) == len(sizes), "a transform needs one size for each dimension")
+        for axis, size in zip(dims[:-1], sizes):
+            input = others(input, None if size == -1 else size, axis, norm)
+        result: Tensor = last(input, None if sizes[-1] == -1 else sizes[-1], dims[-1], norm)
+        return result
+
+    return transform
 
 
 def _require_packed(data: Tensor, batch_sizes: Tensor) -> None:
@@ -245,10 +291,15 @@ CHECKED: dict[str, Callable[..., Any]] = {
     "Tensor.new_empty": _zeroed(TENSOR_METHODS.new_empty),
     "numpy.empty": np.zeros,
     "numpy.empty_like": np.zeros_like,
+    "setitem": setitem,
     "Tensor.new": new,
     "Tensor.view": view,
     "torch.view_copy": lambda tensor, *args, **named: view(tensor, *args, **named).clone(),
     "torch.asarray": asarray,
+    "fft.irfftn": _by_dimension(torch.fft.ifft, torch.fft.irfft),
+    "fft.irfft2": _by_dimension(torch.fft.ifft, torch.fft.irfft, (-2, -1)),
+    "fft.hfftn": _by_dimension(torch.fft.fft, torch.fft.hfft),
+    "fft.hfft2": _by_dimension(torch.fft.fft, torch.fft.hfft, (-2, -1)),
     "torch.embedding_bag": embedding_bag,
     "torch.ctc_loss": ctc_loss,
     "nn.scaled_dot_product_attention": attention,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import reprlib
 import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -89,14 +90,30 @@ def _as_tensor(array: Any) -> torch.Tensor:
     return tensor
 
 
-def read_program(path: PathLike) -> Bundle:
-    """Tensors are on their saved devices, or on the CPU where the machine lacks those."""
+@contextlib.contextmanager
+def _opened(path: PathLike) -> Iterator[tuple[_container.Reader, Program]]:
     with _container.Reader(path, {KIND: VERSION}) as file:
         try:
-            program = _program(file.document)
-            return _bundle(program, file.document, file.load(on_saved_devices=True), 0)
+            yield file, _program(file.document)
         except Unsupported as error:
-            raise FileError(file.path, str(error)) from None
+            writer = f"it was saved with torch {reprlib.repr(file.torch_version)}"
+            raise FileError(file.path, f"{error} ({writer})") from None
+
+
+def read_program(path: PathLike, target: torch.device | None = None) -> Bundle:
+    """Tensors are on their saved devices, or on the CPU where the machine lacks those.
+
+    Those of the program's own accelerator go straight to `target`, since that one may have no room.
+    """
+    with _opened(path) as (file, program):
+        home = torch.device(program.device)
+
+        def place(saved: torch.device) -> torch.device:
+            if target is None or target.type == "meta" or saved != home or home.type == "cpu":
+                return usable(saved)
+            return target
+
+        return _bundle(program, file.document, file.load(device=place), 0)
 
 
 def _program(document: Any) -> Program:
@@ -166,11 +183,8 @@ def _decode_value(json: Any, tensors: Mapping[str, torch.Tensor], depth: int) ->
 
 def summarize(path: PathLike) -> dict[str, Any]:
     """What a program's file holds, as plain data. No tensor is read."""
-    with _container.Reader(path, {KIND: VERSION}) as file:
-        try:
-            program = _program(file.document)
-        except Unsupported as error:
-            raise FileError(file.path, str(error)) from None
+    with _opened(path) as (file, program):
+        pass
     return {
         "name": program.name,
         "version": file.version,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
 from typing import Any
@@ -157,6 +158,7 @@ class _Chain:
         return ((True, ROOT), *((False, part) for part in self.homes[state]))
 
     def _step(self, step: Step) -> None:
+        step = self._with_devices(step)
         function: Any = function_of(step.operation)
         inputs = tuple(map(self._input, step.args))
         keywords = tuple((name, *self._input(value)) for name, value in step.keywords.items())
@@ -172,6 +174,24 @@ class _Chain:
         self._call(function, inputs, keywords, str(self.count))
         self.makers[Ref(self.count)] = step
         self._locate(f"in {step.operation}", step.line)
+
+    def _with_devices(self, step: Step) -> Step:
+        """Each way to spell the program's device becomes that constant, which follows a move."""
+        home = self.device
+        spellings = (home.type, str(home), torch.device(home.type))
+
+        def plainly(operand: Operand) -> Operand:
+            return home if type(operand) in (str, torch.device) and operand in spellings else operand
+
+        if step.operation == "Tensor.cuda" and home.type == "cuda" and len(step.args) == 1:
+            if "device" not in step.keywords:
+                return dataclasses.replace(step, operation="Tensor.to", args=(*step.args, home))
+        elif step.operation == "Tensor.to":
+            step = dataclasses.replace(step, args=tuple(map(plainly, step.args)))
+        if "device" in step.keywords and step.operation.startswith(_TORCH):
+            device = plainly(step.keywords["device"])
+            step = dataclasses.replace(step, keywords={**step.keywords, "device": device})
+        return step
 
     def _locate(self, what: str, line: str) -> None:
         origin = f", saved from {line}" if line else ""

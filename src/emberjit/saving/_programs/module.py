@@ -193,12 +193,12 @@ class LoadedModule(Part):
 
         super()._apply(move, recurse)  # type: ignore[no-untyped-call]
         for entry in self._code.program.state:
-            home = self._code.homes[entry.name]
+            path, table, name = self._code.homes[entry.name]
             if entry.kind not in ("parameter", "buffer"):
-                value = nodes.read(self, *home)
+                value = nodes.read(self, path, table, name)
                 leaves = pytree.tree_leaves(value)
                 if any(move_value(leaf) is not leaf for leaf in leaves):
-                    nodes.write(self, *home, value=pytree.tree_map(move_value, value))
+                    nodes.write(self, path, table, name, pytree.tree_map(move_value, value))
         self._device = probe.device
         return self
 

@@ -32,6 +32,7 @@ def _libraries() -> Iterator[tuple[str, Any]]:
     for title, owner, prefix, names in (
         ("torch", functions, "", allowed.TORCH + allowed.PRIVATE + " equal allclose"),
         ("Tensor", methods, "", allowed.TORCH + allowed.PRIVATE + allowed.QUERIES + operators),
+        ("torch", functions, "", " ".join(f"_foreach_{n}" for n in allowed.FOREACH.split())),
         ("nn", nn, "", allowed.NN + allowed.PRIVATE_NN),
         ("linalg", linalg, "linalg_", allowed.LINALG),
         ("special", special, "special_", allowed.SPECIAL),
@@ -86,6 +87,10 @@ def name_of(function: object) -> str | None:
 
 def function_of(name: str) -> Callable[..., Any] | None:
     """What runs for a name, or None if it is not allowed."""
-    if name not in _functions():
-        return None
-    return checked.CHECKED.get(name) or objects.CHECKED.get(name) or _functions()[name]
+    return _guarded(name) if name in _functions() else None
+
+
+@functools.cache
+def _guarded(name: str) -> Callable[..., Any]:
+    function = checked.CHECKED.get(name) or objects.CHECKED.get(name) or _functions()[name]
+    return checked.numeric(function) if name.startswith(("numpy.", "ndarray.")) else function

@@ -158,8 +158,10 @@ def _check_instruction(instruction: Instruction, defined: int, state: set[str]) 
                 f" this emberjit allows with torch {torch.__version__}"
             )
         for device, dtype in instruction.modes.autocast:
-            if device not in ("cpu", "cuda") or not (dtype is None or dtype.is_floating_point):
-                raise Malformed(f"{reprlib.repr((device, dtype))} is no setting of autocast")
+            if device not in ("cpu", "cuda"):
+                raise Unsupported(f"it sets autocast for the unknown device {reprlib.repr(device)}")
+            if dtype is not None and not dtype.is_floating_point:
+                raise Malformed(f"autocast cannot be to {dtype}")
         if instruction.operation == "make":
             _check_record(instruction)
             operands = operands[1:]
@@ -210,14 +212,14 @@ def validate_values(bundle: Bundle, tensors: Mapping[str, torch.Tensor]) -> None
     writing through another tensor over the same memory.
     """
     values = dict(bundle.values)
-    read = {
-        one.state
+    instructions = [
+        one
         for function in bundle.program.functions.values()
         for block in function.blocks
         for alternative in block.alternatives
         for one in (*alternative.tests, *alternative.steps)
-        if type(one) is Read
-    }
+    ]
+    read, written = ({one.state for one in instructions if type(one) is c} for c in (Read, Write))
     reached: set[int] = set()
     held: set[int] = set()
     for entry in bundle.program.state:
@@ -229,6 +231,9 @@ def validate_values(bundle: Bundle, tensors: Mapping[str, torch.Tensor]) -> None
             wanted = (torch.nn.Parameter if entry.kind == "parameter" else torch.Tensor, NoneType)
         if not isinstance(value, wanted):
             raise Malformed(f"the state {reprlib.repr(entry.name)} is no {entry.kind}")
+        # State inside it would then be the attributes of whatever had taken its place.
+        if entry.name in written and isinstance(value, torch.nn.Module):
+            raise Malformed(f"the module {reprlib.repr(entry.name)} cannot be replaced")
         (reached if entry.name in read else held).add(id(value))
     _check_inside_modules(values)
     are_bools: dict[int, bool] = {}
