@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from emberjit.maps import _functions
-from emberjit.maps._embedding import DynamicEmbedding
+from emberjit.maps import _functions, _saveables
+from emberjit.maps._embedding import DynamicEmbedding, saveables
 from emberjit.maps._tensor_map import TensorMap
 from emberjit.saving._programs import objects
 from emberjit.saving._saveables import SaveableObject
@@ -67,6 +67,8 @@ objects.declare(
     "DynamicEmbedding",
     objects.Kind(DynamicEmbedding, _dump_table, _build_table),
     "forward bag insert erase contains keys __len__",
+    dump=saveables.dump,
+    load=saveables.load,
 )
 objects.declare(
     "TensorMap",
@@ -76,7 +78,9 @@ objects.declare(
         lambda parts: _restore(_saveable(TensorMap, TensorMap()), parts),
     ),
     "insert erase lookup has_key size stack_keys __contains__ __len__ __eq__",
+    dump=_saveables.dump,
 )
+objects.OPERATIONS["TensorMap.load"] = _saveables.load
 objects.OPERATIONS["TensorMap"] = TensorMap
 objects.OPERATIONS.update(
     (name, function)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from rpds import HashTrieMap
 
 from emberjit.ir.torch_private import pytree
-from emberjit.maps import _keys, _storing, _ties
+from emberjit.maps import _keys, _saveables, _ties
 from emberjit.maps._keys import Frozen, Key
 from emberjit.recorder.table import OPAQUE
-from emberjit.saving._saveables import IMMUTABLE, SaveableObject, SaveSpec
+from emberjit.saving._saveables import IMMUTABLE
 
 # Every method is a native call at a cut, so no guard ever looks at a key or inside a map.
 OPAQUE.add(__name__)
@@ -108,9 +107,7 @@ class TensorMap(Mapping[Any, torch.Tensor]):
         """The keys in the order of insertion: one CPU tensor, or a list if they are strings."""
         return _keys.stack(list(self._ordered()))
 
-    def saveable_factories(self) -> dict[str, Callable[..., SaveableObject]]:
-        """How the map is stored. It never changes, so its saveable's `restore` gives a new one."""
-        return {"entries": functools.partial(_MapSaveable, self)}
+    saveable_factories = _saveables.saveable_factories
 
     def __contains__(self, key: object) -> bool:
         return _keys.freeze(key) in self._entries
@@ -147,25 +144,6 @@ class TensorMap(Mapping[Any, torch.Tensor]):
 
     def __setstate__(self, state: dict[str, list[Any]]) -> None:
         self._adopt(list(zip(map(_keys.restored, state["keys"]), state["values"], strict=True)))
-
-
-class _MapSaveable(SaveableObject):
-    def __init__(self, table: TensorMap, name: str) -> None:
-        vectors = functools.cache(lambda: _storing.to_vectors(table._ordered()))
-        specs = [
-            SaveSpec(
-                functools.partial(lambda n: vectors()[n], n), "", f"{name}.{part}", dtype, "cpu"
-            )
-            for n, (part, dtype) in enumerate(_storing.PARTS.items())
-        ]
-        super().__init__(table, specs, name)
-
-    def restore(
-        self, restored_tensors: Sequence[torch.Tensor], restored_shapes: Sequence[torch.Size] | None
-    ) -> TensorMap:
-        table = object.__new__(TensorMap)
-        table._adopt(_storing.from_vectors(restored_tensors))
-        return table
 
 
 IMMUTABLE["TensorMap"] = TensorMap

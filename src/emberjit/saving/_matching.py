@@ -21,7 +21,7 @@ from emberjit.saving._fields import Malformed
 from emberjit.saving._modules import plan_module
 from emberjit.saving._owners import saveables_in
 from emberjit.saving._plans import Plan
-from emberjit.saving._saveables import IMMUTABLE
+from emberjit.saving._saveables import IMMUTABLE, is_declared
 from emberjit.saving._trees import ATOMS, CONTAINERS, OBJECTS, TENSORS, Node, Stored, child_key
 
 
@@ -212,7 +212,7 @@ class Matcher:
         return self._arrays[saved.rank, saved.name]
 
     def _new_immutable(self, saved: Node, key: str) -> Any:
-        if saved.label not in IMMUTABLE:
+        if not is_declared(saved.label, IMMUTABLE):
             raise Malformed(f"{key!r} is of the unknown class {saved.label!r}")
         ((saveable, names),) = saveables_in(IMMUTABLE[saved.label](), key)
         if not all(isinstance(saved.fields.get(name), Stored) for name in names):

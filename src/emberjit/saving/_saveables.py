@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -102,6 +103,13 @@ class StateSaveable(SaveableObject):
 IMMUTABLE: dict[str, Any] = {}
 # The attributes that mark a parameter whose number of rows changes.
 GROWTH_MARKS: set[str] = set()
+
+
+def is_declared(name: str, table: Mapping[str, object]) -> bool:
+    """Of a table that `emberjit.maps` fills. Only a file that needs the package pays for it."""
+    if name not in table:
+        importlib.import_module("emberjit.maps")
+    return name in table
 
 
 def factories_of(owner: object) -> Mapping[str, Any]:

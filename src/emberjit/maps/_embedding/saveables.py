@@ -20,12 +20,11 @@ class TableSaveable(StateSaveable):
 
     def __init__(self, embedding: Any, name: str) -> None:
         weight = embedding.weight
-        specs = [
-            SaveSpec(lambda: embedding.weight, "", name + ".weight", weight.dtype, weight.device)
-        ]
-        for key in KEYS:
-            read = functools.partial(_dumped, embedding, key)
-            specs.append(SaveSpec(read, "", name + "." + key, torch.int64, "cpu"))
+        specs = []
+        for key in self.state_keys:
+            kind = (weight.dtype, weight.device) if key == "weight" else (torch.int64, "cpu")
+            read = functools.partial(dump, embedding, key)
+            specs.append(SaveSpec(read, "", name + "." + key, *kind))
         super().__init__(embedding, specs, name)
 
     def misfit(self, shapes: Sequence[Sequence[int]]) -> str | None:
@@ -36,15 +35,20 @@ class TableSaveable(StateSaveable):
             return f"{count:,} ids were saved, and max_size is {self.op.max_size:,}"
         return None
 
-    @opaque
     def restore(
         self, restored_tensors: Sequence[torch.Tensor], restored_shapes: Sequence[torch.Size] | None
     ) -> None:
-        self.op._load(dict(zip(self.state_keys, restored_tensors, strict=True)), False)
+        load(self.op, *restored_tensors)
 
 
 @opaque
-def _dumped(embedding: Any, key: str) -> torch.Tensor:
+def dump(embedding: Any, key: str) -> torch.Tensor:
+    """The weight itself, or a copy of another part."""
     with embedding._table.lock:
-        dumped: torch.Tensor = embedding._table.dump([key])[key]
-    return dumped
+        part: torch.Tensor = embedding.weight if key == "weight" else embedding._table.dump([key])[key]
+    return part
+
+
+@opaque
+def load(embedding: Any, *tensors: torch.Tensor) -> None:
+    embedding._load(dict(zip(TableSaveable.state_keys, tensors, strict=True)), False)

@@ -7,6 +7,7 @@ import reprlib
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
+from emberjit.ir.nodes import Location
 from emberjit.saving._export.values import Runtime
 from emberjit.saving._programs import data
 from emberjit.saving._programs.data import Condition, Instruction, Read, Ref, Step, Write
@@ -92,6 +93,10 @@ class Code:
         self.line = ""
         # What the conditions so far have shown values to equal.
         self.facts: dict[Runtime, Any] = {}
+        # The numbers and strings that the recording took for constants, and where it did.
+        self.pinned: list[tuple[Runtime, Location | None]] = []
+        # The steps that read each variable.
+        self.readers: dict[Runtime, Any] = {}
         self._required: set[Runtime] = set()
         self._made: dict[Hashable, Runtime] = {}
 
@@ -112,6 +117,9 @@ class Code:
                 argument=bool(sources) and all(source.argument for source in sources),
                 data=not is_metadata and any(source.data for source in sources),
                 counter=any(source.counter for source in sources),
+                measure=is_metadata
+                or operation in ("len", "kind", "keys")
+                or all(source.measure for source in sources),
             )
             self.lines.append(
                 Line(Step(operation, args, line=self.line), result, is_pure=True, removable=True)

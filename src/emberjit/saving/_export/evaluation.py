@@ -106,6 +106,7 @@ class Evaluation:
         if not nodes or any(node.late or node.hint is None for node in nodes):
             return False
         for node in nodes:
+            self.code.pinned.append((self.value(node), getattr(node, "location", None)))
             self.code.require_equal(self.value(node), node.hint, test="same")
         return True
 

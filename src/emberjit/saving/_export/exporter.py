@@ -4,94 +4,46 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-import inspect
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from emberjit.ir.nodes import Location
-from emberjit.runtime import entries
-from emberjit.runtime.api import dispatcher_of
-from emberjit.runtime.entries import compiled_of
-from emberjit.runtime.recordings import Recordings
 from emberjit.saving._export import notes
-from emberjit.saving._export.choices import Choices
 from emberjit.saving._export.entries import Signature
+from emberjit.saving._export.functions import Rehearsed
 from emberjit.saving._export.linking import Again, Linker, Node, following
 from emberjit.saving._export.refusals import Refusal, stored_line
-from emberjit.saving._export.rehearsal import Rehearsal, Target, Unstorable
-from emberjit.saving._export.samples import Sample, made_up, try_other_sizes, without_prefix
+from emberjit.saving._export.rehearsal import Rehearsal
 from emberjit.saving._export.state import Names
 from emberjit.saving._programs import data
 
 
-def target_of(compiled: Any) -> Target:
-    dispatcher_of(compiled)
-    owner = compiled.__self__ if inspect.ismethod(compiled) else None
-    if (found := compiled_of(compiled)) is not None:
-        cls = type(found.original)
-        return Target(cls.__call__, (found.original,), (cls.forward,))
-    function = compiled if owner is None else compiled.__func__
-    if (found := compiled_of(owner)) is not None and dispatcher_of(compiled) is found.dispatcher:
-        return Target(getattr(type(found.original), compiled.__name__), (found.original,))
-    is_ours = getattr(function, "__globals__", None) is vars(entries)
-    if not (is_ours or isinstance(function, entries.JittedObject)):
-        raise TypeError(f"{function.__qualname__} wraps a jitted function: jit it as a whole")
-    return Target(function.__wrapped__, () if owner is None else (owner,))
+@dataclasses.dataclass
+class _Function:
+    """`subject` is what a refusal calls it."""
 
+    rehearsed: Rehearsed
+    subject: str
 
-def root_of(target: Target) -> object:
-    """The object whose attributes are the state, if the function belongs to one."""
-    callee = target.callee
-    while isinstance(callee, functools.partial):
-        callee = callee.func
-    root = target.prefix[0] if target.prefix else getattr(callee, "__self__", callee)
-    found = compiled_of(root)
-    return root if found is None else found.original
+    def link(self, linker: Linker) -> list[Node]:
+        try:
+            nodes = linker.link()
+            if not any(type(draft.exit) is data.Return for node in nodes for draft in node.drafts):
+                raise self.rehearsed.obstacle or Refusal(
+                    "has no recording that fits its present state: call it first, or pass examples"
+                )
+        except Refusal as refusal:
+            raise refusal.within(self.subject) from refusal.__cause__
+        return nodes
 
-
-class _Rehearsed(NamedTuple):
-    """`obstacle` is why one of the user's calls could not be made again."""
-
-    choices: Choices
-    signature: Signature
-    obstacle: Refusal | None
-
-
-def _rehearse(target: Target, original: Recordings, examples: Sequence[Sample]) -> _Rehearsed:
-    rehearsal = Rehearsal(target, original)
-    for example in examples:
-        rehearsal.record_example(example)
-    # Whether each kind of call works, by its sketch. An example's data is better than made-up data.
-    works: dict[str, bool] = {}
-    obstacle: Refusal | None = None
-
-    def explore(sample: Sample) -> bool:
-        nonlocal obstacle
-        key = repr(sample.sketch())
-        if key not in works:
-            try:
-                works[key] = rehearsal.explore(sample)
-            except Unstorable as refusal:
-                works[key], obstacle = False, obstacle or refusal
-        return works[key]
-
-    samples, redone = list(examples), set()
-    for example in examples:
-        explore(example)
-    for call, sketch in original.sketches.items():
-        sample = target.made(sketch) and made_up(without_prefix(sketch, len(target.prefix)))
-        if sample and explore(sample):
-            samples.append(sample)
-            redone.add(call)
-    refused = obstacle
-    for sample in samples:
-        try_other_sizes(sample, explore, shrink=rehearsal.relies_on_sizes())
-    sketches = [*rehearsal.sketches.values(), *filter(target.made, original.sketches.values())]
-    return _Rehearsed(Choices(rehearsal, original, redone), Signature(target, sketches), refused)
+    def loosen(self, nodes: list[Node]) -> bool:
+        """Record anew if it took a number for a constant that some path changes."""
+        origins = self.rehearsed.rehearsal.unheeded(notes.pinned_variables(nodes))
+        if origins:
+            self.rehearsed = self.rehearsed.again(origins)
+        return bool(origins)
 
 
 class Exporter:
@@ -100,36 +52,50 @@ class Exporter:
     def __init__(self, root: object) -> None:
         self._root = root
         self._paths: list[tuple[object, str]] = []
-        self._functions: dict[str, _Rehearsed] = {}
+        self._functions: dict[str, _Function] = {}
+        self._linked: tuple[Names, dict[str, list[Node]]] | None = None
+        self.saveables: list[data.Saveable] = []
         # The line of each branch that no call took, and what was never so.
         self.untaken: list[tuple[Location | None, str]] = []
 
-    def add(self, name: str, compiled: Any, examples: Sequence[Sample] = ()) -> None:
-        self._functions[name] = _rehearse(target_of(compiled), dispatcher_of(compiled), examples)
+    def add(self, name: str, function: Rehearsed, subject: str = "the program") -> None:
+        self._functions[name], self._linked = _Function(function, subject), None
+
+    def final(self, name: str) -> tuple[Rehearsal, list[Node]]:
+        """What a function is in the end made of, and its blocks."""
+        nodes = self._link()[1][name]
+        return self._functions[name].rehearsed.rehearsal, nodes
 
     def reach(self, value: object, path: str) -> None:
         """Name an object's state by this path, unless it has one."""
         self._paths.append((value, path))
 
-    def _link(self, names: Names) -> dict[str, list[Node]]:
+    def owners(self) -> list[tuple[str, object]]:
+        """The objects with saveables that the functions so far reach, each after its path."""
+        return self._link()[0].with_saveables()
+
+    def _link(self) -> tuple[Names, dict[str, list[Node]]]:
+        while self._linked is None:
+            names, linked = self._link_once()
+            if not any([one.loosen(linked[name]) for name, one in self._functions.items()]):
+                self._linked = names, linked
+        return self._linked
+
+    def _link_once(self) -> tuple[Names, dict[str, list[Node]]]:
         """What one function changes is state to all, so each finding starts them over."""
+        names = Names(self._root)  # only now, since an example may have built the root
         for value, path in self._paths:
             names.reached_at(value, path)
         linkers = {
-            name: Linker(names, one.choices, one.signature) for name, one in self._functions.items()
+            name: (one, Linker(names, one.rehearsed.choices, one.rehearsed.signature))
+            for name, one in self._functions.items()
         }
         while True:
             with contextlib.suppress(Again):
-                return {name: linker.link() for name, linker in linkers.items()}
+                return names, {name: one.link(linker) for name, (one, linker) in linkers.items()}
 
-    def bundle(self, name: str, saveables: Sequence[data.Saveable] = ()) -> data.Bundle:
-        names = Names(self._root)  # only now, since an example may have built the root
-        linked = self._link(names)
-        for function, nodes in linked.items():
-            if not any(type(draft.exit) is data.Return for node in nodes for draft in node.drafts):
-                raise self._functions[function].obstacle or Refusal(
-                    "has no recording that fits its present state: call it first, or pass examples"
-                )
+    def bundle(self, name: str) -> data.Bundle:
+        names, linked = self._link()
         drafts = [draft for nodes in linked.values() for node in nodes for draft in node.drafts]
         written = {state for draft in drafts for state in draft.code.writes()}
         read = {state for draft in drafts for state in draft.code.reads(draft.exit, ())}
@@ -137,7 +103,7 @@ class Exporter:
         used = (written - unread).union(*(one.code.reads(one.exit, unread) for one in drafts))
         state, values = names.entries(used)
         functions = {
-            function: _finish(nodes, self._functions[function].signature, unread)
+            function: _finish(nodes, self._functions[function].rehearsed.signature, unread)
             for function, nodes in linked.items()
         }
         forward = linked.get("forward")
@@ -146,7 +112,7 @@ class Exporter:
             name,
             functions,
             state,
-            tuple(saveables),
+            tuple(self.saveables),
             device=_device_of(values, functions),
             training=any(draft.reads_training for draft in drafts),
             untaken_branches=tuple(data.Note(text, stored_line(at)) for at, text in self.untaken),

@@ -13,7 +13,7 @@ from emberjit.ir.segments import InlinedFunction, Segment
 from emberjit.ir.tensors import Call, Modes, Tensor
 from emberjit.recorder.tensors import contexts
 from emberjit.saving._export.evaluation import Evaluation
-from emberjit.saving._export.natives import NativeCall, operation_of
+from emberjit.saving._export.natives import NativeCall, operation_of, reshapes
 from emberjit.saving._export.refusals import Refusal, stored_line, unstorable
 from emberjit.saving._export.reliance import Needs
 from emberjit.saving._export.steps import Steps
@@ -103,6 +103,11 @@ def _write(at: Evaluation, call: NativeCall, context: Context, is_final: bool) -
     name, lift = operation_of(call.function), at.lifter.operand
     if name is None:
         raise Refusal(unstorable(call.function))
+    if reshapes(call):
+        target = call.args[0]
+        if type(target) is not Runtime:
+            raise Refusal(f"changes the shape of its state in place, by `{name}`")
+        at.heap.learn(target, extents=())
     keywords = {key: lift(value) for key, value in call.keywords.items()}
     return at.code.call(name, lift(call.args), keywords, modes=context.stored(), final=is_final)
 

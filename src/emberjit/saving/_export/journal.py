@@ -130,12 +130,14 @@ class Elements(Contents):
 
     def get(self) -> Any:
         if isinstance(self.owner, torch.Tensor):
-            return transactions.save(self.owner), self.owner.requires_grad
+            return transactions.save(self.owner), self.owner.requires_grad, self.owner.detach()
         return self.owner.copy() if isinstance(self.owner, np.ndarray) else self.owner.get_state()
 
     def set(self, value: Any) -> None:
         if isinstance(self.owner, torch.Tensor):
             with torch.inference_mode(self.owner.is_inference()):
+                if not self.owner.is_set_to(value[2]) or self.owner.dtype != value[2].dtype:
+                    self.owner.data = value[2]
                 transactions.restore(self.owner, value[0])
             if self.owner.requires_grad and not value[1] and self.owner._base is None:
                 self.owner.detach_()
@@ -190,9 +192,14 @@ class Journal:
         self._noted: set[Hashable] = set()
         # The native call that is about to be made: a function, `args` and `keywords`.
         self.call: Any = None
+        self._is_open = True
+
+    def close(self) -> None:
+        """Keep nothing more."""
+        self._is_open = False
 
     def note(self, cell: Cell) -> None:
-        if self.repeats or cell.address not in self._noted:
+        if self._is_open and (self.repeats or cell.address not in self._noted):
             self._noted.add(cell.address)
             self.changes.append(Change(cell, cell.get()))
 
@@ -204,7 +211,8 @@ class Journal:
         self.note(Elements(target))
 
     def before_call(self, function: Any, /, *args: Any, **keywords: Any) -> None:
-        self.call = function, args, keywords
+        if self._is_open:
+            self.call = function, args, keywords
 
     def undo(self, kept: int = 0) -> None:
         while len(self.changes) > kept:

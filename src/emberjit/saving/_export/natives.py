@@ -12,7 +12,7 @@ import numpy as np
 from emberjit.bytecode import primitives
 from emberjit.interpreter.twins import protocols
 from emberjit.ir.assumptions import same_value
-from emberjit.ir.torch_private import InferenceMode
+from emberjit.ir.torch_private import TENSOR_METHODS, InferenceMode
 from emberjit.recorder import mappings
 from emberjit.recorder.tensors import contexts, scalars
 from emberjit.recorder.tensors.watchers import unwatched
@@ -34,6 +34,7 @@ _METHODS = {
     for name in "getitem setitem delitem len contains add mul eq ne bool int float index".split()  # noqa: SIM905
 }
 _DATA = (tuple, list, dict, int, float, np.generic, np.ndarray)
+_SET_DATA = vars(TENSOR_METHODS)["data"].__set__
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
 
 
@@ -65,6 +66,8 @@ def plainly(function: Any, args: Any, keywords: Any) -> NativeCall:
 def operation_of(function: Any) -> str | None:
     if (name := name_of(function)) is not None:
         return name
+    if type(function) is types.MethodWrapperType:
+        return "set_data" if function == _SET_DATA else None
     if type(function) in (types.WrapperDescriptorType, types.MethodDescriptorType):
         if issubclass(function.__objclass__, _DATA) and function.__name__ in _METHODS:
             return _METHODS[function.__name__]
@@ -92,7 +95,16 @@ def inference_step(call: NativeCall) -> int | None:
     return None
 
 
+def reshapes(call: NativeCall) -> bool:
+    """Whether it changes the sizes or strides of its first argument."""
+    name = (operation_of(call.function) or "").rpartition(".")[2]
+    return name in ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_")
+
+
 def can_store(call: NativeCall) -> bool:
+    """Of a call with real arguments."""
+    if operation_of(call.function) == "set_data":
+        return len({(one.shape, one.dtype, one.device) for one in call.args}) == 1
     return (
         operation_of(call.function) is not None
         or call.function is contexts.attach

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sysconfig
 from collections.abc import Sequence
+from types import MethodWrapperType
 
 from emberjit.interpreter.frames import is_hidden
 from emberjit.ir.nodes import Location
@@ -12,19 +13,24 @@ from emberjit.ir.segments import Exit
 
 
 class Refusal(Exception):
-    """`reason` follows "the program": "calls print". `stack` has the innermost line first."""
+    """`reason` follows the `subject`: "calls print". `stack` has the innermost line first."""
 
     def __init__(self, reason: str, stack: Sequence[Location | None] = ()) -> None:
         super().__init__(reason)
-        self.reason = reason
+        self.reason, self.subject = reason, "the program"
         self.stack = [line for line in stack if line is not None]
 
     def at(self, *stack: Location | None) -> Refusal:
         """With a place, unless it has one."""
         return self if self.stack else Refusal(self.reason, stack)
 
+    def within(self, subject: str) -> Refusal:
+        self.subject = subject
+        return self
+
     def __str__(self) -> str:
-        return f"{f'at {place_in(self.stack)}, ' if self.stack else ''}the program {self.reason}"
+        place = f"at {place_in(self.stack)}, " if self.stack else ""
+        return f"{place}{self.subject} {self.reason}"
 
 
 def place_in(stack: Sequence[Location]) -> str:
@@ -56,6 +62,8 @@ def stored_line(location: Location | None) -> str:
 
 def name_of_callable(function: object) -> str:
     name = getattr(function, "__qualname__", None)
+    if type(function) is MethodWrapperType and function.__name__ == "__set__":
+        return f"the setter of {name_of_callable(function.__self__)}"
     return f"`{name}`" if type(name) is str else f"a {type(function).__qualname__}"
 
 

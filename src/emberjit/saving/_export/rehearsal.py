@@ -48,16 +48,21 @@ _MOST_STEERED_RUNS = 12
 _NEVER_REHEARSED = ("torch.autograd", "torch.distributed", "random", "_random", "numpy.random")
 _CACHED = type(functools.cache(len))
 
+# Each is a site, and the key of an origin there.
+Origins = set[tuple[Snapshot, Hashable]]
+
 
 class Target(NamedTuple):
     """What a jitted callable's entry is called with: `prefix` comes before the user's arguments.
 
     A call of one of the `aliases` has the same arguments, as that of a module's `forward` has.
+    Arguments of the `varying` types are run-time values from the start.
     """
 
     callee: Any
     prefix: tuple[Any, ...]
     aliases: tuple[Any, ...] = ()
+    varying: tuple[type, ...] = (int, float)
 
     def made(self, sketch: Sketch) -> bool:
         """Whether a sketch is of a call of it."""
@@ -75,6 +80,12 @@ class _Stop(BaseException):
 
 
 class _GeneralHistory(History):
+    def observe(self, key: Hashable, value: object) -> Hashable | None:
+        """A number that has changed is one after the next cut too."""
+        if (token := super().observe(key, value)) is not None:
+            self.promote(key)
+        return token
+
     def observe_size(self, key: Hashable, size: int, *, of_weight: bool) -> Hashable | None:
         return None if of_weight else key
 
@@ -151,9 +162,9 @@ def _keeping_generators() -> Iterator[None]:
 
 
 class Rehearsal(Recordings):
-    def __init__(self, target: Target, original: Recordings) -> None:
+    def __init__(self, target: Target, original: Recordings, changing: Origins) -> None:
         super().__init__(original.name, None, strict=False)
-        self.target, self._original = target, original
+        self.target, self._original, self._changing = target, original, changing
         self.sketcher = sketch_call
         self.lessons.loop_heads |= original.lessons.loop_heads
         self.lessons.loop_tests |= original.lessons.loop_tests
@@ -165,13 +176,33 @@ class Rehearsal(Recordings):
         self._has_learnt = False
         # How many segments there were when the present attempt began.
         self._kept = 0
+        # What the last example gave.
+        self.result: Any = None
+
+    def hand_over(self, dispatcher: Recordings) -> None:
+        """Let a jitted function that has recorded nothing replay these segments."""
+        self._journal.close()
+        for replay in self.replays:
+            replay.run = None
+        dispatcher.entry, dispatcher.sites, dispatcher.replays = self.entry, self.sites, self.replays
 
     def site(self, snapshot: Snapshot) -> Site:
         if snapshot not in self.sites:
             history = super().site(snapshot).history = _GeneralHistory()
             if (known := self._original.sites.get(snapshot)) is not None:
                 history.learn_from(known.history)
+            for site, key in self._changing:
+                if site == snapshot:
+                    history.promote(key)
         return self.sites[snapshot]
+
+    def unheeded(self, origins: Origins) -> Origins:
+        """Those of them that have been constants here."""
+        return {
+            (site, key)
+            for site, key in origins
+            if site in self.sites and not self.sites[site].history.is_promoted(key)
+        }
 
     def _announce(self, site: Site, replay: Replay) -> None:
         """Recording again and again is no news here."""
@@ -183,12 +214,12 @@ class Rehearsal(Recordings):
     def record_example(self, sample: Sample) -> None:
         """Follow real data. What goes wrong is the user's to know."""
         try:
-            self._attempt(sample, None)
+            self.result = self._attempt(sample, None)
         except Unstorable as refusal:
             if not refusal.harmless:
                 raise
             self._warm_up(sample)
-            self._attempt(sample, None)
+            self.result = self._attempt(sample, None)
 
     def explore(self, sample: Sample) -> bool:
         """Record the ways that real calls have gone, at this sample's sizes. False if none works.
@@ -210,12 +241,12 @@ class Rehearsal(Recordings):
                 break
         return works
 
-    def _attempt(self, sample: Sample, steering: _Steering | None) -> None:
+    def _attempt(self, sample: Sample, steering: _Steering | None) -> Any:
         """A call that changes state is made twice, since the second may go another way."""
         with self._tentatively():
-            self._run(sample, steering)
+            result = self._run(sample, steering)
             if next(self._journal.differences(), None) is None:
-                return
+                return result
             self._run(sample, steering)
             if not self._has_learnt:
                 # Numbers that have changed are symbols now, and their constants need no segments.
@@ -224,19 +255,20 @@ class Rehearsal(Recordings):
                 self._forget(self._kept)
                 self._run(sample, steering)
                 self._run(sample, steering)
+            return result
 
     @contextlib.contextmanager
     def _tentatively(self) -> Iterator[None]:
         """Undo all changes, and on an error forget the recordings too."""
         self._kept = len(self.replays)
-        try:
-            with _keeping_generators():
+        with _keeping_generators():
+            try:
                 yield
-        except BaseException:
-            self._forget(self._kept)
-            raise
-        finally:
-            self._journal.undo()
+            except BaseException:
+                self._forget(self._kept)
+                raise
+            finally:
+                self._journal.undo()
 
     def _forget(self, kept: int) -> None:
         dropped = set(self.replays[kept:])
@@ -269,11 +301,11 @@ class Rehearsal(Recordings):
         if self._unstorable is not None:
             raise self._unstorable
 
-    def _run(self, sample: Sample, steering: _Steering | None) -> None:
+    def _run(self, sample: Sample, steering: _Steering | None) -> Any:
         with torch.set_grad_enabled(sample.grad):
-            contextvars.copy_context().run(self._follow, sample, steering)
+            return contextvars.copy_context().run(self._follow, sample, steering)
 
-    def _follow(self, sample: Sample, steering: _Steering | None) -> None:
+    def _follow(self, sample: Sample, steering: _Steering | None) -> Any:
         self.calls += 1
         site = self.entry or self.first_site()
         state: Any = self.target.callee, (*self.target.prefix, *sample.args), dict(sample.keywords)
@@ -283,7 +315,7 @@ class Rehearsal(Recordings):
             replay, value, outcome = self._advance(site, state)
             exit, segments = replay.segment.exit, segments + 1
             if exit.kind is ExitKind.RETURN:
-                return
+                return value
             if exit.kind is ExitKind.RAISE:
                 raise value
             assert exit.snapshot is not None
@@ -301,10 +333,9 @@ class Rehearsal(Recordings):
             site = replay.following
 
     def _expect_changes(self, entry: Site, state: Any) -> None:
-        """Numbers among the arguments are run-time values from the start."""
         for slot, keys in ((1, range(len(state[1]))), (2, state[2])):
             for key in keys:
-                if type(state[slot][key]) in (int, float):
+                if type(state[slot][key]) in self.target.varying:
                     for fetch in (operator.getitem, dict.get):
                         entry.history.promote(origin_key(Step(fetch, (Slot(slot, ""), key))))
 

@@ -42,7 +42,7 @@ class Needs:
     def __init__(self, segment: Segment, *, is_written_later: bool) -> None:
         calls = [step for step in segment.graph if isinstance(step, Call)]
         asked = segment.reliance.asked
-        measured = {node for node, fact in asked if fact != "requires_grad"}
+        measured: set[Node] = {node for node, fact in asked if fact != "requires_grad"}
         written = {node.memory for call in calls for node in call.writes}
         self.strides = any(fact == "strides" for _, fact in asked)
         for call in calls:

@@ -117,18 +117,23 @@ def made_up(sketch: Sketch) -> Sample | None:
     return _sample(sketch, None, make)
 
 
+def _larger(axis: int | None) -> int:
+    return _LARGER[(axis or 0) % len(_LARGER)]
+
+
 def resized(sample: Sample, groups: Iterable[Group]) -> Sample:
-    """With each group's dimensions cut to size 1, or repeated if they had that size."""
-    sizes = {
-        (size, axis): 1 if size > 1 else _LARGER[(axis or 0) % len(_LARGER)]
-        for size, axis in groups
-    }
+    """With each group's dimensions cut to size 1, or else filled up to a larger one."""
+    sizes = {(size, axis): 1 if size > 1 else _larger(axis) for size, axis in groups}
 
     def make(blank: Blank, original: Any) -> Any:
         result = original if blank.device is None else original.detach()
         for axis, size in enumerate(blank.shape):
             wanted = sizes.get((size, axis)) or sizes.get((size, None))
-            if wanted is not None:
+            if wanted is not None and not size:
+                shape = (*result.shape[:axis], wanted, *result.shape[axis + 1 :])
+                is_array = blank.device is None
+                result = np.zeros(shape, result.dtype) if is_array else result.new_zeros(shape)
+            elif wanted is not None:
                 result = result[(slice(None),) * axis + ([0] * wanted,)]
         if blank.device is None:
             return np.array(result, order="C")
@@ -137,8 +142,13 @@ def resized(sample: Sample, groups: Iterable[Group]) -> Sample:
     return _sample(sample.sketch(), sample, make)
 
 
+def emptied(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Each without its rows."""
+    return tuple(one if one is None or not one.dim() else one[:0].clone() for one in tensors)
+
+
 def try_other_sizes(sample: Sample, attempt: Callable[[Sample], bool], *, shrink: bool) -> None:
-    """Size 1 is a constant in a recording, so it and the larger sizes need one each."""
+    """Sizes 0 and 1 are constants in a recording, so they and the larger sizes need one each."""
     sketch = sample.sketch()
     shapes = [blank.shape for part in (sketch.args, sketch.keywords) for blank in _blanks_in(part)]
     # An image has no height of 1, unless it comes with one.
@@ -147,12 +157,14 @@ def try_other_sizes(sample: Sample, attempt: Callable[[Sample], bool], *, shrink
             (axis, size)
             for shape in shapes
             for axis, size in enumerate(shape)
-            if size == 1 or (size and (axis < 2 or len(shape) < 4))
+            if size < 2 or axis < 2 or len(shape) < 4
         }
     )
-    groups: list[Group] = [(size, axis) for axis, size in places if shrink or size == 1]
+    groups: list[Group] = [(size, axis) for axis, size in places if shrink or size < 2]
     del groups[_MOST_GROUPS:]
     free = [group for group in groups if attempt(resized(sample, [group]))]
+    for _, axis in (group for group in free if shrink and not group[0]):
+        attempt(resized(resized(sample, [(0, axis)]), [(_larger(axis), axis)]))
     for size in dict.fromkeys(group[0] for group in groups if group not in free):
         is_spread = sum(group[0] == size for group in groups) > 1
         if is_spread and attempt(resized(sample, [(size, None)])):

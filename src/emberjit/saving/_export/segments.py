@@ -35,7 +35,7 @@ class Draft:
     """An alternative whose values have no numbers yet. If it goes on, `exit` is still to be set."""
 
     code: Code
-    branches: list[tuple[Location | None, bool]]
+    branches: list[tuple[Location | None, bool | str]]
     reads_training: bool
     exit: Any = None
     slots: tuple[Any, ...] = ()

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from emberjit.bytecode.primitives import MISSING, lookup
 from emberjit.recorder.values import ATOMS
 from emberjit.saving._export.journal import ABSENT, Cell, Change, Contents, Entry, Field
 from emberjit.saving._export.refusals import Refusal
@@ -99,6 +100,20 @@ class Names:
     def reached_at(self, value: object, path: str) -> None:
         self._paths.setdefault(id(value), (path, value))
 
+    def with_saveables(self) -> list[tuple[str, object]]:
+        """Of the objects that have been reached, and of those in a module that has been."""
+        for path, module in list(self._paths.values()):
+            if issubclass(type(module), nn.Module):
+                for key, value in vars(module).items():
+                    if lookup(type(value), "saveable_factories") is not MISSING:
+                        self.reached_at(value, _joined(path, key))
+        return [
+            (path if path or value is self._root else self._free("object"), value)
+            for path, value in self._paths.values()
+            if lookup(type(value), "saveable_factories") is not MISSING
+            or (issubclass(type(value), nn.Module) and "saveable_factories" in vars(value))
+        ]
+
     def _list(self, module: nn.Module, path: str) -> None:
         self._prefixes.append(f"{path}.".lstrip("."))
         objects = {}
@@ -107,6 +122,9 @@ class Names:
                 self._paths[id(inner)] = name, inner
             if kind_of_object(inner) is not None:
                 objects[name or "table"] = inner
+            for key, value in vars(inner).items():
+                if is_state(value) and kind_of_object(value) is not None:
+                    objects[_joined(name, key)] = value
         inside = tuple(
             f"{name}.".lstrip(".") for name, one in _modules_in(module, path) if is_state(one)
         )
@@ -164,7 +182,8 @@ class Names:
         name, now = None, cell.get()
         if (before is ABSENT or is_plain(before)) and (now is ABSENT or is_plain(now)):
             name = self.label(cell)
-            if name not in self._listed or self._listed[name] is not before:
+            is_its_own = (self._listed | self._others).get(name, ABSENT) is before
+            if before is ABSENT or not is_its_own or name in self._variable_names:
                 name = self._free(name or "variable")
                 self._others[name] = UNSET if before is ABSENT else before
             self._variable_names.add(name)
@@ -208,7 +227,7 @@ class Names:
         return tuple(entries), values
 
     def _kind(self, name: str, value: object) -> str:
-        if (kind := kind_of_object(value)) is not None:
+        if isinstance(value, nn.Module) and (kind := kind_of_object(value)) is not None:
             return kind
         is_loose = name not in self._variable_names and not name.startswith(tuple(self._prefixes))
         if not isinstance(value, torch.Tensor) or not (name in self._listed or is_loose):

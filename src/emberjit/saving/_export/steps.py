@@ -28,6 +28,7 @@ from emberjit.saving._export.natives import operation_of, plainly
 from emberjit.saving._export.refusals import Refusal, name_of_callable
 from emberjit.saving._export.reliance import Needs
 from emberjit.saving._export.state import UNSET, is_state
+from emberjit.saving._export.texts import write_text
 from emberjit.saving._export.values import IGNORED, Bound, Fields, Runtime, has_runtime, type_of
 from emberjit.saving._programs.validation import is_constant
 
@@ -45,11 +46,12 @@ _COMPARED = {"gt": "over", "lt": "under", "ge": "at least", "le": "at most", "ne
 
 
 class Steps:
-    """`branches` gets each decision that data made: its place, and its outcome."""
+    """`branches` gets each decision that data, state or a number among the arguments made: its
+    place, and its outcome. That is a bool, or the condition in words."""
 
     def __init__(self, at: Evaluation, needs: Needs, guards: Sequence[Step]) -> None:
         self.at, self.needs, self.code, self.heap = at, needs, at.code, at.heap
-        self.branches: list[tuple[Any, bool]] = []
+        self.branches: list[tuple[Any, bool | str]] = []
         self.reads_training = False
         # What each input tensor must be like. It is required early, for clearer messages.
         self._tensors: dict[Hashable, dict[str, Any]] = {
@@ -81,6 +83,8 @@ class Steps:
         test = self.code.settled(test)
         if type(test) is Runtime:
             self.code.require(test, f"`{test.label}`" if test.label else "what was recorded")
+            if _decides(test) and operation_of(guard.function) not in ("is", "is_not"):
+                self.branches.append((guard.location, test.label))
         elif not test:
             raise Misfit
 
@@ -124,7 +128,7 @@ class Steps:
         cell = cell_read_by(function, args) if args else None
         if cell is not None and cell.address in names.variables:
             if (variable := names.variables[cell.address]) is not None:
-                return self._variable(function, variable)
+                return self._variable(step, function, variable)
             self._refuse_stale(cell)
         elif cell is None and args and id(args[0]) in names.unsteady:
             shown_as = names.path_of(args[0]) or "a dict"
@@ -149,9 +153,10 @@ class Steps:
                 " cannot be saved as state"
             )
 
-    def _variable(self, function: Any, name: str) -> Any:
+    def _variable(self, step: Step, function: Any, name: str) -> Any:
         code, question = self.code, getattr(function, "__name__", "").strip("_")
         value = code.read(name, changes=True)
+        code.readers[value] = step
         can_lack = self.heap.names.may_be_unset(name)
         if question in ("lacks", "is_empty"):
             return can_lack and code.pure("is", value, UNSET, kind="bool")
@@ -261,10 +266,13 @@ class Steps:
         code, lift = self.code, self.at.lifter.operand
         if function is predicates.lacks:
             return code.pure("not", self._written(step, None, "contains", args, {}), kind="bool")
+        if name is None and (text := write_text(code, function, args, keywords)) is not None:
+            return text
         if name is None:
             raise Refusal(f"gives run-time values to {name_of_callable(function)}")
         operands = list(map(lift, args))
         if type(step) is Guard and self._compared(name, *operands):
+            self._note_comparison(step, name, operands)
             return True
         if keywords or (step.late and any(map(_is_data, operands))):
             result = code.call(name, operands, {key: lift(one) for key, one in keywords.items()})
@@ -275,6 +283,13 @@ class Steps:
         if step.required and type(step) is not Guard:
             code.keep(result)
         return result
+
+    def _note_comparison(self, guard: Step, name: str, operands: Sequence[Any]) -> None:
+        deciding = [one for one in operands if type(one) is Runtime and _decides(one)]
+        if deciding and name in ("eq", "same") and any(type(one) is not Runtime for one in operands):
+            self.code.pinned.append((deciding[0], guard.location))
+        elif deciding:
+            self.branches.append((guard.location, self.code.pure(name, *operands).label or name))
 
     def _compared(self, name: str, left: Any = None, right: Any = None, *_: Any) -> bool:
         """Require a comparison of numbers or of shapes, in words. False if this is none."""
@@ -294,6 +309,10 @@ class Steps:
 
 def _is_among(function: object, functions: Sequence[Callable[..., Any]]) -> bool:
     return any(function is one for one in functions)
+
+
+def _decides(value: Runtime) -> bool:
+    return (value.data or value.argument) and not value.measure
 
 
 def _is_data(operand: object) -> bool:

@@ -20,7 +20,7 @@ class Runtime:
 
     `kind` is what the operation of that name would give, if known. `label` names it in messages.
     An `argument` is part of the call's arguments, `data` came from tensors' elements or from
-    state, and a `counter` was known until its loop was closed.
+    state, a `counter` was known until its loop was closed, and a `measure` came from sizes or types.
     `attributes` is a tensor's `__dict__`, and `extents` has what is known of each of its sizes:
     0, 1, or 2 for more.
     """
@@ -30,6 +30,7 @@ class Runtime:
     argument: bool = False
     data: bool = False
     counter: bool = False
+    measure: bool = False
     is_shape: bool = False
     extents: tuple[int | None, ...] = ()
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)

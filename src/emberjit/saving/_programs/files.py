@@ -21,6 +21,7 @@ from emberjit.saving._programs import objects
 from emberjit.saving._programs.data import Bundle, Condition, Function, Program, Step
 from emberjit.saving._programs.encoding import decode_program, encode_program
 from emberjit.saving._programs.validation import Unsupported, is_dense, validate, validate_values
+from emberjit.saving._saveables import is_declared
 from emberjit.saving._unpacking import usable
 
 KIND, VERSION = "program", 1
@@ -163,7 +164,7 @@ def _decode_value(json: Any, tensors: Mapping[str, torch.Tensor], depth: int) ->
 
     def instance(record: Any) -> Any:
         kind, parts = field(record, "kind", str), field(record, "parts", dict).items()
-        if kind not in objects.KINDS:
+        if not is_declared(kind, objects.KINDS):
             raise Unsupported(f"it has an object of the unknown kind {reprlib.repr(kind)}")
         return objects.KINDS[kind].build(
             {key: _decode_value(one, tensors, depth + 1) for key, one in parts}

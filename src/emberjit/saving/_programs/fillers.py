@@ -17,7 +17,9 @@ def stored_filler(
     owner = getattr(function, "__self__", None)
     if isinstance(owner, LoadedModule):
         return owner._bundle()
-    raise ValueError(f"{role} cannot be saved")
+    from emberjit.saving._export.bundles import bundle_of
+
+    return bundle_of(function, role, (blank,))
 
 
 def loaded_filler(stored: object) -> Callable[[torch.Tensor], object]:

@@ -94,6 +94,15 @@ def seeded_generator(seed: int, device: torch.device) -> torch.Generator:
     return torch.Generator(device).manual_seed(seed)
 
 
+def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """`tensor.data = data`. A program takes the sizes and dtypes of its state for constants."""
+    if not (isinstance(tensor, torch.Tensor) and isinstance(data, torch.Tensor)):
+        raise TypeError("only a tensor can be the `data` of a tensor")
+    if (tensor.shape, tensor.dtype, tensor.device) != (data.shape, data.dtype, data.device):
+        raise ValueError("in a saved program, new `data` must keep the shape, dtype and device")
+    tensor.data = data
+
+
 def no_gradient(name: str, result: Any, /, *inputs: Any) -> Any:
     """`result`, which `name` made of the inputs by a rule whose backward the file does not have."""
     if torch.is_grad_enabled():
@@ -121,6 +130,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "single": single,
     "device_type": device_type,
     "seeded_generator": seeded_generator,
+    "set_data": set_data,
     "no_gradient": no_gradient,
     "make": records.make,
     "field": records.field_of,

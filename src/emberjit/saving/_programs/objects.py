@@ -22,10 +22,12 @@ OPERATIONS: dict[str, Callable[..., Any]] = {}
 CHECKED: dict[str, Callable[..., Any]] = {}
 
 
-def declare(name: str, kind: Kind, methods: str) -> None:
+def declare(name: str, kind: Kind, methods: str, **functions: Callable[..., Any]) -> None:
+    """The `functions` take an instance first, as the methods do."""
     KINDS[name] = kind
-    for method in methods.split():
-        function = OPERATIONS[f"{name}.{method}"] = getattr(kind.cls, method)
+    functions |= {method: getattr(kind.cls, method) for method in methods.split()}
+    for method, function in functions.items():
+        OPERATIONS[f"{name}.{method}"] = function
         CHECKED[f"{name}.{method}"] = _on_instances(kind.cls, function)
 
 

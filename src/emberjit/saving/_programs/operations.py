@@ -14,6 +14,7 @@ from emberjit.ir import torch_private
 from emberjit.ir.arrays import TORCH_DTYPES
 from emberjit.ops.natives import native_of
 from emberjit.saving._programs import allowed, checked, host, objects
+from emberjit.saving._saveables import is_declared
 
 ERRORS: dict[str, type[Exception]] = {
     error.__name__: error
@@ -57,12 +58,13 @@ def _libraries() -> Iterator[tuple[str, Any]]:
 
 @functools.cache
 def _functions() -> dict[str, Callable[..., Any]]:
-    return dict(_libraries()) | host.OPERATIONS | objects.OPERATIONS
+    return dict(_libraries()) | host.OPERATIONS
 
 
 def _identity(function: object) -> int:
     """An attribute's `__get__` is a new object each time; its descriptor is not."""
-    return id(function.__self__ if type(function) is MethodWrapperType else function)
+    is_getter = type(function) is MethodWrapperType and function.__name__ == "__get__"
+    return id(function.__self__ if is_getter else function)  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -82,15 +84,20 @@ def name_of(function: object) -> str | None:
         is_plain = native is not None and native.pointwise
         names = [f"{title}.{native.name}" for title in ("torch", "Tensor", "nn") if native]
         return next((name for name in names if is_plain and name in _functions()), None)
-    return _names().get(_identity(function))
+    declared = (name for name, one in objects.OPERATIONS.items() if one is function)
+    return _names().get(_identity(function)) or next(declared, None)
 
 
 def function_of(name: str) -> Callable[..., Any] | None:
     """What runs for a name, or None if it is not allowed."""
-    return _guarded(name) if name in _functions() else None
+    if name in _functions():
+        return _guarded(name)
+    if is_declared(name, objects.OPERATIONS):
+        return objects.CHECKED.get(name) or objects.OPERATIONS[name]
+    return None
 
 
 @functools.cache
 def _guarded(name: str) -> Callable[..., Any]:
-    function = checked.CHECKED.get(name) or objects.CHECKED.get(name) or _functions()[name]
+    function = checked.CHECKED.get(name) or _functions()[name]
     return checked.numeric(function) if name.startswith(("numpy.", "ndarray.")) else function

@@ -37,6 +37,7 @@ from emberjit.saving._programs.data import (
     operands_of,
 )
 from emberjit.saving._programs.operations import ERRORS, function_of
+from emberjit.saving._saveables import is_declared
 
 MAX_INSTRUCTIONS = 500_000
 MAX_BLOCKS = 20_000
@@ -99,7 +100,8 @@ def _check_state(program: Program) -> None:
     require_at_most(len(program.state) + len(program.saveables), MAX_STATE, "pieces of state")
     entries: dict[str, State] = {}
     for entry in program.state:
-        if entry.kind not in ("parameter", "buffer", "value", *objects.KINDS):
+        is_plain = entry.kind in ("parameter", "buffer", "value")
+        if not is_plain and not is_declared(entry.kind, objects.KINDS):
             raise Unsupported(f"it has state of the unknown kind {reprlib.repr(entry.kind)}")
         if entry.name in entries:
             raise Malformed(f"two pieces of state are named {reprlib.repr(entry.name)}")
