@@ -1,4 +1,4 @@
-"""Runs that replay as CUDA graphs. `test_simulated_gpus` runs these without a GPU."""
+"""Runs that replay as CUDA graphs. `make test-simulated` runs these without a GPU."""
 
 import concurrent.futures
 import copy
@@ -226,7 +226,7 @@ def test_pools_are_bounded(model, monkeypatch):
 
     emberjit.reset()
     gc.collect()
-    monkeypatch.setattr(capture, "budget", lambda gpu: 1024)
+    monkeypatch.setattr(capture, "budget", lambda gpu: 1000)
     jitted = agree(program, lambda call: [randn(4, 8)], WARM)
     assert "a graph would hold too much memory" in report(jitted) and not capture._pools
 
@@ -243,6 +243,26 @@ def test_a_failed_capture_loses_nothing(model, monkeypatch):
     with pytest.warns(RuntimeWarning, match="no more CUDA graphs"):
         jitted = agree(program, lambda call: [randn(4, 8), randn(8)], WARM)
     assert "their capture failed" in report(jitted)
+    torch.cuda.empty_cache()
+
+
+def test_a_wrong_graph_is_caught_and_nothing_of_it_stays(model, monkeypatch):
+    def program(x, total):
+        return total.add_(model(x + torch.rand_like(x))[0]) * 1
+
+    def doubling(self, function, *others, right=capture.Graph._trace):
+        right(self, lambda *values: [one * 2 for one in function(*values)], *others)
+
+    monkeypatch.setattr(capture.Graph, "_trace", doubling)
+    with pytest.warns(RuntimeWarning, match="no more CUDA graphs.*differs from eager"):
+        jitted = agree(program, lambda call: [randn(4, 8), randn(8)], WARM)
+    assert "launched one by one" in report(jitted)
+
+
+def test_other_allocators_get_no_graphs(model, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
+    jitted = agree(lambda x: model(x), lambda call: [randn(4, 8)], WARM)
+    assert "need torch's native allocator, not cudaMallocAsync" in report(jitted)
 
 
 def test_training_keeps_what_two_forward_passes_saved(model):

@@ -1,4 +1,4 @@
-"""Jitted programs on a GPU, with graphs off. `test_simulated_gpus` runs these without one."""
+"""Jitted programs on a GPU, with graphs off. `make test-simulated` runs these without one."""
 
 import copy
 import threading

@@ -1,4 +1,4 @@
-"""What happens when something is missing or goes wrong. `test_simulated_gpus` runs these too."""
+"""What happens when something is missing or goes wrong. `make test-simulated` runs these too."""
 
 import os
 import subprocess
@@ -21,6 +21,7 @@ from devices import (
 import emberjit
 from emberjit.backends.cuda import availability, driver, launcher, nvrtc
 from emberjit.ir.loops import Scalar
+from emberjit.runtime.cuda import runs
 
 pytestmark = needs_gpu
 simulated = sys.modules.get("simulated")
@@ -56,6 +57,7 @@ def without_nvrtc(patch):
     [
         (without_bindings, r'pip install "emberjit\[cuda\]"'),
         (without_nvrtc, "pip install .*nvidia-cuda-nvrtc"),
+        (lambda patch: patch.setattr(driver, "api", object), "no attribute 'cuDriverGetVersion'"),
         (lambda patch: patch.setattr(driver, "version", lambda: 11080), "for CUDA 11.8; update"),
         (lambda patch: patch.setattr(driver.gpu(0), "capability", (3, 5)), "capability 3.5"),
         (lambda patch: patch.setattr(torch.version, "hip", "7.0"), "ROCm"),
@@ -85,6 +87,36 @@ def test_a_wrong_kernel_is_caught_and_nothing_of_it_stays(monkeypatch):
     with pytest.warns(RuntimeWarning, match="unfused, with eager's results: compiled code differs"):
         jitted = agree(program, lambda call: [randn(9), randn(9), 0.5 * call], 6, fused=False)
     assert "are torch's own" in report(jitted)
+
+
+def raising(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error", "reason"),
+    [
+        (nvrtc, "compile_kernels", nvrtc.CompileError("no builtins"), "no builtins"),
+        (driver.Gpu, "load", RuntimeError("unsupported toolchain"), "unsupported toolchain"),
+        (launcher, "_native_loop", RuntimeError("no cuLaunchKernel"), "no cuLaunchKernel"),
+        (runs.Verifier, "compare", RuntimeError("it waits"), "it waits"),
+        (runs.Verifier, "expect", torch.OutOfMemoryError(), "memory is short"),
+        (runs.Verifier, "compare", ValueError(), "cannot be checked"),
+    ],
+)
+def test_whatever_fails_leaves_torchs_calls(owner, name, error, reason, monkeypatch):
+    def program(x, total):
+        return total.add_(x.cos() * len(reason))
+
+    agree(swish, lambda call: [randn(5)])
+    monkeypatch.setattr(owner, name, raising(error))
+    jitted = emberjit.jit(program)
+    with pytest.warns(RuntimeWarning, match=f"with eager's results.*{reason}") as warned:
+        agree(program, lambda call: [randn(9), randn(9)], 6, jitted=jitted, fused=False)
+    assert len(warned) == 1 and not is_fused(jitted)
 
 
 def test_rounding_that_a_later_call_amplifies_is_no_fault():

@@ -84,6 +84,8 @@ CUDA_STATE_READERS: list[Any] = [
 is_in_bad_fork: Callable[[], bool] = vars(torch.cuda)["_is_in_bad_fork"]
 # A device's index to the `CUstream` of its current stream.
 current_raw_stream: Any = vars(torch._C).get("_cuda_getCurrentRawStream")
+# Of a device's index and a graph pool's handle. It raises if nothing is allocating to that pool.
+stop_allocating_to_pool: Any = vars(torch._C).get("_cuda_endAllocateToPool")
 # As `empty_strided_cpu`, on the current GPU.
 empty_strided_cuda: Any = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]
 # What cuBLAS, cuDNN and attention choose their kernels by, besides the precisions of float32.

@@ -9,7 +9,6 @@ import logging
 import os
 import threading
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,6 +18,7 @@ from emberjit.interpreter.frames import Status
 from emberjit.interpreter.twins import protocols
 from emberjit.ir.evaluation import Evaluator
 from emberjit.ir.nodes import Location
+from emberjit.ir.notices import warn
 from emberjit.ir.segments import ExitKind, FrameShape, Place, Snapshot
 from emberjit.recorder.history import Lessons
 from emberjit.recorder.reasons import LIMITS, Fallback
@@ -201,7 +201,7 @@ class Recordings:
             _log.info("%s: recorded again from %s, because %s", self.name, where, cause)
         if len(site.replays) >= LIMITS.segments_without_warning and not self._has_warned:
             self._has_warned = True
-            _warn(
+            warn(
                 f"{self.name} keeps recording: {len(site.replays)} times from {where}, the last "
                 f"because {cause}. emberjit.explain gives the other causes."
             )
@@ -256,15 +256,9 @@ class Recordings:
         if self.strict and reason is not Fallback.DEBUGGER:
             raise FallbackError(f"{self.name} cannot be compiled{place}: {text}") from fault
         if is_first_fault:
-            _warn(f"{self.name} runs uncompiled{place}, with eager's results, after {text}")
+            warn(f"{self.name} runs uncompiled{place}, with eager's results, after {text}")
 
 
 def _ends_in(replay: Replay, program: Program) -> bool:
     snapshot = replay.segment.exit.snapshot
     return snapshot is not None and any(one.place.program is program for one in snapshot.frames)
-
-
-def _warn(message: str) -> None:
-    """A filter that makes warnings errors must not interrupt the program in mid-call."""
-    with contextlib.suppress(RuntimeWarning):
-        warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -49,6 +49,7 @@ def _set_stream(stream_id, device_index, device_type):
 
 
 def _empty_strided(sizes, strides, dtype):
+    assert type(sizes) is type(strides) is tuple
     return torch.empty_strided(sizes, strides, dtype=dtype, device="cuda")
 
 
@@ -69,7 +70,9 @@ def _install():
         _CUDAGraph=queues.Graph,
         _graph_pool_handle=queues.pool_handle,
         _host_emptyCache=lambda: None,
-        _cuda_emptyCache=lambda: None,
+        _cuda_emptyCache=memory.empty_cache,
+        _cuda_endAllocateToPool=memory.end_routing,
+        _cuda_getAllocatorBackend=lambda: "native",
         _cuda_getDeviceCount=lambda: 2,
         _cuda_getDevice=lambda: machine.current_device(),
         _cuda_setDevice=lambda index: machine.set_device(index),

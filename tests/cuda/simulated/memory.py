@@ -84,6 +84,17 @@ def reserved(device):
     return allocated(device) + sum(home.size * len(_idle[home]) for home in pooled)
 
 
+def end_routing(device, pool):
+    streams = [stream for stream, its in routes.items() if its == pool]
+    if not streams:
+        raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+    del routes[streams[0]]
+
+
+def empty_cache():
+    assert not routes, "the allocator believes that a capture is under way"
+
+
 def release_pool(pool):
     live_blocks()
     for home in [home for home in _idle if home.pool == pool]:

@@ -113,7 +113,7 @@ class Graph:
     def capture_end(self):
         if machine.current_stream(machine.current_device()) != self.stream:
             raise RuntimeError("Capture must end on the same stream it began on.")
-        del _captures[self.stream], memory.routes[self.stream]
+        del _captures[self.stream]
         for block in memory.live_blocks():
             if block in self._before:
                 ctypes.memmove(block.address, self._before[block], len(self._before[block]))
@@ -122,6 +122,7 @@ class Graph:
         generators[self.device].set_state(self._random)
         if self.is_spoiled:
             raise torch.AcceleratorError("CUDA error: operation failed due to a previous error")
+        memory.end_routing(self.device, self.home)  # not after an error, up to torch 2.12
         self.is_complete = True
 
     def replay(self):

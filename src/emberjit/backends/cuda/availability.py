@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import warnings
 
 import torch
 
 from emberjit.backends.cuda import driver, nvrtc
+from emberjit.ir.notices import warn_once
 from emberjit.ir.torch_private import is_in_bad_fork
 
 
@@ -43,9 +42,9 @@ def _is_usable(index: int) -> bool:
 def _obstacle(index: int) -> str | None:
     if torch.version.hip:
         return "it has no kernels for ROCm"
-    if (missing := nvrtc.unavailable()) is not None:
-        return missing
     try:
+        if (missing := nvrtc.unavailable()) is not None:
+            return missing
         found = driver.version()
         needed = max(driver.OLDEST, nvrtc.version()[0] * 1000)
         if found < needed:
@@ -54,13 +53,6 @@ def _obstacle(index: int) -> str | None:
                 f"{_spelled(needed)}, or install the cuda-bindings that go with torch's build"
             )
         nvrtc.architecture(driver.gpu(index).capability)
-    except (ImportError, RuntimeError) as error:
-        return str(error)
+    except Exception as error:  # a broken installation can raise anything
+        return str(error) or repr(error)
     return None
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    # A filter that makes warnings errors must not interrupt the program in mid-call.
-    with contextlib.suppress(RuntimeWarning):
-        warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -25,6 +25,8 @@ from emberjit.ir import torch_private
 SHARE = 8  # pools may hold this part of a GPU's memory
 _address = torch_private.TENSOR_METHODS.data_ptr
 _capturing = threading.Lock()
+# torch's allocators may go on pointing at a graph whose capture has failed.
+_spoiled: list[torch.cuda.CUDAGraph] = []
 
 
 class TooLarge(Exception):
@@ -89,7 +91,11 @@ class _Pool:
         try:
             graph.capture_end()
         except RuntimeError:
-            # Some versions of torch leave the generator capturing, until a capture succeeds.
+            _spoiled.append(graph)
+            # Some versions of torch leave the allocator capturing, after which `empty_cache` fails.
+            with contextlib.suppress(RuntimeError):
+                torch_private.stop_allocating_to_pool(self.gpu.index, self.handle)
+            # They also leave the generator capturing, until a capture succeeds.
             with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
                 with torch.inference_mode(False):
                     (empty := torch.cuda.CUDAGraph()).capture_begin(None, "thread_local")

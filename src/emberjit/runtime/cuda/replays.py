@@ -11,17 +11,17 @@ import collections
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from emberjit.backends.cuda import capture, driver
-from emberjit.backends.cuda.availability import warn_once
 from emberjit.backends.cuda.backend import is_allocation
 from emberjit.compiler import Plan
 from emberjit.compiler.bounds import count
 from emberjit.ir import torch_private
 from emberjit.ir.nodes import Node
+from emberjit.ir.notices import warn_once
 from emberjit.ir.tensors import Call, Tensor
 from emberjit.runtime.cuda.grouping import is_view
 
@@ -46,6 +46,17 @@ class _Case:
     moves: collections.Counter[int] = field(default_factory=collections.Counter)
 
 
+class Bodies(NamedTuple):
+    """`launch` runs a plan, and `capturable` does so in a way that a graph can hold.
+
+    `try_out` takes such a function and values, and compares it with eager.
+    """
+
+    launch: Callable[..., Any]
+    capturable: Callable[..., Any]
+    try_out: Callable[[Callable[..., Any], Sequence[Any]], bool]
+
+
 def _torch_calls(planned: Plan) -> list[Call]:
     calls = (step for step in planned.steps if isinstance(step, Call) and not is_view(step))
     return [call for call in calls if not is_allocation(call)]
@@ -56,8 +67,6 @@ def launches_in(planned: Plan) -> int:
 
 
 class Replayer:
-    """`launch` runs the plan, and `capturable` does so in a way that a graph can hold."""
-
     # A capture that has failed may have left torch in any state, so there are no more.
     is_broken = False
 
@@ -67,10 +76,10 @@ class Replayer:
         planned: Plan,
         inputs: Sequence[Node],
         written: Sequence[Tensor],
-        launch: Callable[..., Any],
-        capturable: Callable[..., Any],
+        bodies: Bodies,
     ) -> None:
-        self.gpu, self._launch, self._capturable = gpu, launch, capturable
+        self.gpu = gpu
+        self._launch, self._capturable, self._try_out = bodies
         places = {node: number for number, node in enumerate(inputs)}
         self._numbers = [n for node, n in places.items() if not isinstance(node, Tensor)]
         self._roots = {
@@ -97,6 +106,9 @@ class Replayer:
         return sum(case.graph is not None for case in tuple(self._cases.values()))
 
     def _find_obstacle(self, planned: Plan) -> str | None:
+        if (allocator := torch.cuda.get_allocator_backend()) != "native":
+            # What a graph frees must stay mapped, for its results to be copied out.
+            return f"graphs need torch's native allocator, not {allocator}"
         for call in _torch_calls(planned):
             if not call.enqueues:
                 return f"{getattr(call.function, '__name__', 'a call')} may involve the host"
@@ -173,17 +185,18 @@ class Replayer:
             graph = capture.Graph(
                 self.gpu, self._capturable, values, self._roots, copied, self._written
             )
+            if not self._repays([*inputs, *returned], graph.output_sizes):
+                self._stop("copying their results would cost more than a graph saves")
+            elif self._try_out(lambda *values: graph.replay(values), values):
+                case.graph = graph
+            else:
+                self._remark = "their graph could not be checked against eager"
         except (capture.TooLarge, torch.OutOfMemoryError):
             self._stop("a graph would hold too much memory")
         except Exception as error:
             Replayer.is_broken = True
             self._stop(f"their capture failed with {error!r}")
             warn_once(f"emberjit makes no more CUDA graphs, after a capture failed: {error!r}")
-        else:
-            if self._repays([*inputs, *returned], graph.output_sizes):
-                case.graph = graph
-            else:
-                self._stop("copying their results would cost more than a graph saves")
 
     def _repays(self, copied: Sequence[torch.Tensor], outputs: Sequence[int] = ()) -> bool:
         """Copies take two launches and the graph a third. Each tensor adds work for the host."""

@@ -1,7 +1,8 @@
 """A run as one call of the segment around it.
 
-The first time, its calls are also made eagerly and the results compared. If they differ, it stays
-with torch's own calls. The comparison waits for the GPU; later calls never do.
+Before its kernels are first used, and again before each CUDA graph is, they are *tried out*: run
+beside the same calls made eagerly, compared, and undone. If the results differ, they are not used.
+A trial waits for the GPU; other calls never do.
 """
 
 from __future__ import annotations
@@ -16,20 +17,20 @@ from typing import Any
 import torch
 
 from emberjit.backends.cuda import driver
-from emberjit.backends.cuda.availability import warn_once
 from emberjit.backends.cuda.backend import Backend
 from emberjit.compiler import Plan, plan
 from emberjit.compiler.selection import tensors_of
 from emberjit.ir import torch_private
 from emberjit.ir.evaluation import Evaluator
 from emberjit.ir.nodes import Node, Step, nodes_in
+from emberjit.ir.notices import warn_once
 from emberjit.ir.segments import Exit, ExitKind, Segment, is_check
 from emberjit.ir.tensors import Call, Tensor
 from emberjit.runtime import rendering
-from emberjit.runtime.cuda.replays import Replayer
+from emberjit.runtime.cuda.replays import Bodies, Replayer
 from emberjit.runtime.verification import Mismatch, Verifier
 
-_TRIES_WITHOUT_MEMORY = 2
+_MOST_TRIALS = 2
 _all: weakref.WeakSet[Run] = weakref.WeakSet()
 
 
@@ -57,9 +58,10 @@ class Run:
         self._replayer = None
         if captures:
             capturable = self._render(list(map(_without_weight_cache, planned.steps)))
-            self._replayer = Replayer(gpu, planned, self.inputs, written, self._launch, capturable)
+            bodies = Bodies(self._launch, capturable, self._try_out)
+            self._replayer = Replayer(gpu, planned, self.inputs, written, bodies)
         self._failure: str | None = None
-        self._tries = 0
+        self._trials = 0
         self._body = self._check if planned.kernels else self._compiled
         self.call = Call(
             self.run,
@@ -112,44 +114,39 @@ class Run:
         if torch.cuda.is_current_stream_capturing():
             return self._eagerly(*values)  # nothing can be compared, and nothing unchecked may run
         try:
-            results = self._compared(values)
-        except torch.OutOfMemoryError:
-            self._tries += 1
-            if self._tries == _TRIES_WITHOUT_MEMORY:
-                self._warn("there is no memory to check its kernels against eager")
-        except ValueError:
-            raise  # a result's layout has changed, and the segment starts again
+            if self._try_out(self._launch, values):
+                self._body = self._compiled
         except Exception as error:
             torch.cuda.synchronize(self.gpu.device)  # raises, if the GPU is lost for all
             self._warn(str(error) if isinstance(error, Mismatch) else repr(error))
-        else:
-            if results is not None:
-                self._body = self._compiled
-                return results
-        return self._eagerly(*values)
+        if self._body != self._check:
+            return self._body(*values)
+        results = self._eagerly(*values)  # raises, if the trial failed on these values
+        self._trials += 1
+        if self._trials == _MOST_TRIALS:
+            self._warn("its kernels cannot be checked against eager, as when memory is short")
+        return results
 
     def _warn(self, reason: str) -> None:
         self.give_up(reason)
         place = f" from {self.call.location}" if self.call.location else ""
         warn_once(f"emberjit runs the CUDA calls{place} unfused, with eager's results: {reason}")
 
-    def _compared(self, values: Sequence[Any]) -> Any:
-        """Unless it gives results, nothing has changed."""
+    def _try_out(self, body: Callable[..., Any], values: Sequence[Any]) -> bool:
+        """Whether the two could be compared. It raises if they differ, and changes nothing."""
         verifier = Verifier(self._segment(self.graph), self.inputs, self._plan_again)
         known = Evaluator(dict(zip(self.inputs, values)))
-        with _keeping_versions(values):
+        # A guard among the steps raises ValueError when a result's layout has changed.
+        with _keeping_versions(values), contextlib.suppress(torch.OutOfMemoryError, ValueError):
             expected = verifier.expect(values, known.value(verifier.changed))
-        if expected.has_failed:
-            return None
-        try:
-            results = self._launch(*values)
-            known.values.update(zip(self.results, results))
-            with _keeping_versions(values):
-                verifier.compare(expected, known.value(tuple(verifier.watched)))
-            return results
-        except BaseException:
-            expected.before.restore()
-            raise
+            try:
+                if not expected.has_failed and (results := body(*values)) is not None:
+                    known.values.update(zip(self.results, results))
+                    verifier.compare(expected, known.value(tuple(verifier.watched)))
+                    return True
+            finally:
+                expected.before.restore()
+        return False
 
     def _plan_again(self, graph: list[Step | Call], outputs: set[Node]) -> Sequence[Step | Call]:
         backend = Backend(self.gpu)
@@ -174,8 +171,10 @@ def _keeping_versions(values: Sequence[Any]) -> Iterator[None]:
     """The verifier puts back those of memories' roots, but a `.data` has a counter of its own."""
     tensors = [one for one in values if isinstance(one, torch.Tensor) and not one.is_inference()]
     versions = torch_private.versions_of(tensors)
-    yield
-    torch_private.set_versions(tensors, versions)
+    try:
+        yield
+    finally:
+        torch_private.set_versions(tensors, versions)
 
 
 def _without_weight_cache(step: Step | Call) -> Step | Call:
