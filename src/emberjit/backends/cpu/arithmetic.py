@@ -78,7 +78,7 @@ def _float_extremum(name: str, bound: Callable[[Register, Register], Register]) 
         # `bound` keeps a NaN in its first operand. The test of the second folds for a constant.
         if not a.name.startswith("%"):
             a, b = b, a
-        return bound(a, b).replace(b.compare("uno", b), b)
+        return b.replace(b.compare("ord", b), bound(a, b))
 
     return rule
 

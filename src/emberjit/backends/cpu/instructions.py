@@ -120,7 +120,7 @@ class Body:
         for lane in range(0, self.lanes.width, _LINE // dtype.itemsize):
             offset = integers.add(f, ahead, lane)
             line = f.emit(f"getelementptr {memory_type(dtype)}, ptr {pointer}, i64 {offset}")
-            hints = [("i32", "0"), ("i32", "2"), ("i32", "1")]
+            hints = [("i32", "0"), ("i32", "3"), ("i32", "1")]
             f.call("void", "llvm.prefetch.p0", [("ptr", line), *hints])
 
     def spread(self, number: int, count: int | None = None) -> Register:
@@ -145,6 +145,8 @@ class Body:
         if operation == "load":
             further = self.values[operands[0]] if operands else None
             return accesses.load(f, dtype, lanes, self._spot(detail, dtype, further))
+        if operation in ("maximum", "minimum") and self.values[operands[0]].lanes < count:
+            operands = operands[::-1]  # the second is tested for NaN, which then leaves the loop
         registers = [self.spread(operand, count) for operand in operands]
         if operation == "cast":
             return convert(registers[0], dtype)

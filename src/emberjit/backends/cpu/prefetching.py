@@ -1,7 +1,7 @@
 """What a kernel with several passes fetches from memory while it computes.
 
 Left alone, such a kernel waits for memory in the passes that first touch a row, and leaves memory
-idle in the others. So its busiest pass asks for what the others will need next.
+idle in the others. So its busiest pass asks for the rest of this row, and for the next one.
 """
 
 from __future__ import annotations
@@ -41,5 +41,5 @@ def streams_to_prefetch(kernel: Kernel, busiest: int) -> list[Stream]:
             if is_plain and one.extents == extents and not place.private:
                 moves = place.strides[-1] == 1 and place.strides[len(kernel.rows) - 1] != 0
                 stream = Stream(place, dtype, int(number <= busiest))
-                first_uses.setdefault(place, stream if moves and number != busiest else None)
+                first_uses.setdefault(place, stream if moves else None)
     return [stream for stream in first_uses.values() if stream is not None]
