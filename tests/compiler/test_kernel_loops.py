@@ -121,6 +121,20 @@ def test_large_transposes_in_tiles(symbolic):
     agree(mix, randn(3, 131, 205), randn(3, 205, 131), launches=1, exact=True, symbolic=symbolic)
 
 
+@each_width
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32, torch.float64], ids=str)
+def test_every_edge_of_a_transposed_block(target, dtype):
+    def mix(x, y):
+        return (x + y.t()) * 2
+
+    def inputs(rows, columns):
+        return (torch.randint(99, shape).to(dtype) for shape in ((rows, columns), (columns, rows)))
+
+    compiled = agree(mix, *inputs(257, 300), exact=True, symbolic=True, target=target)
+    for sizes in (2, 3), (17, 15), (32, 64), (33, 65), (47, 130):
+        compiled.check(*inputs(*sizes), exact=True)
+
+
 def test_strided_operand_of_an_outer_product_is_packed():
     def distances(a, b):
         return (a[:, None] - b).abs().sum(2)

@@ -64,12 +64,11 @@ def pick(x: Register, lanes: range) -> Register:
     return Register(f, x.dtype, len(lanes), name)
 
 
-def joined(first: Register, second: Register) -> Register:
-    """The lanes of two vectors, side by side."""
-    f, count = first.function, 2 * first.lanes
-    order = f"<{count} x i32> {_numbers('i32', range(count))}"
+def shuffled(first: Register, second: Register, lanes: list[int]) -> Register:
+    """Lanes of two vectors, numbered through both."""
+    f, order = first.function, f"<{len(lanes)} x i32> {_numbers('i32', lanes)}"
     name = f.emit(f"shufflevector {first.typed}, {second.typed}, {order}")
-    return Register(f, first.dtype, count, name)
+    return Register(f, first.dtype, len(lanes), name)
 
 
 def load(f: Function, dtype: torch.dtype, lanes: Lanes, spot: Spot) -> Register:

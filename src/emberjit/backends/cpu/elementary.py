@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import torch
 
 from emberjit.backends.cpu import coefficients
-from emberjit.backends.cpu.accesses import joined, pick
+from emberjit.backends.cpu.accesses import pick, shuffled
 from emberjit.backends.cpu.registers import ELEMENTS, Register
 
 _LN2 = math.log(2)
@@ -81,7 +81,8 @@ def _scaled(x: Register, whole: Register) -> Register:
     f, lanes = x.function, 64 // x.dtype.itemsize
     if x.lanes > lanes:
         halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
-        return joined(*(_scaled(pick(x, half), pick(whole, half)) for half in halves))
+        low, high = (_scaled(pick(x, half), pick(whole, half)) for half in halves)
+        return shuffled(low, high, list(range(x.lanes)))
     name = f"llvm.x86.avx512.mask.scalef.{'ps' if lanes == 16 else 'pd'}.512"
     vectors = [(x.type, value) for value in (x.name, whole.name, "poison")]
     return x.named(f.call(x.type, name, [*vectors, (f"i{lanes}", "-1"), ("i32", "4")]))

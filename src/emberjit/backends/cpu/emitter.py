@@ -16,31 +16,25 @@ so results do not depend on the number of threads.
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
-from emberjit.backends.cpu import integers, threads
+from emberjit.backends.cpu import integers, threads, transposes
 from emberjit.backends.cpu.accesses import SCALAR, Lanes, first_lanes
 from emberjit.backends.cpu.accumulators import Accumulators, State, carried, carry, renamed
 from emberjit.backends.cpu.builder import Function, Module
 from emberjit.backends.cpu.instructions import Arguments, Body
 from emberjit.backends.cpu.integers import Integer
+from emberjit.backends.cpu.layout import Layout, cost_of
 from emberjit.backends.cpu.prefetching import streams_to_prefetch
-from emberjit.ir import terms
-from emberjit.ir.loops import Extent, Kernel, Pass
+from emberjit.ir.loops import Kernel
 
 PARALLEL_WORK = 1 << 18  # the cost, summed over elements, that is worth waking other threads for
-LONG_WORK = 1 << 22  # and that repays the time to compile a loop four times as wide
-TILE = 2048  # elements
-TRANSPOSED_TILE = 32
 BLOCK = 16  # steps of a float sum between two visits to its precise total
-
-_COSTS = dict.fromkeys(terms.APPROXIMATE, 16) | {"div": 3, "sqrt": 4, "constant": 0, "store": 2}
 
 
 def emit_kernel(module: Module, name: str, kernel: Kernel) -> None:
     entry = module.function(name, "void", [("ptr", "%block")])
-    layout = _Layout(entry, kernel, Arguments(entry, kernel))
+    layout = Layout(entry, kernel, Arguments(entry, kernel))
     units, cost = layout.units(), layout.cost_of_unit()
     is_small = isinstance(units, int) and isinstance(cost, int) and units * cost <= PARALLEL_WORK
     if is_small or units == 1:
@@ -52,112 +46,19 @@ def emit_kernel(module: Module, name: str, kernel: Kernel) -> None:
     threads.parallel_for(entry, part.name, 0, units, grain, "%block")
 
 
-def _cost(one: Pass) -> int:
-    return sum(_COSTS.get(instruction.operation, 1) for instruction in one.instructions)
-
-
-def _fixed_work(kernel: Kernel) -> int:
-    """The cost of all elements, without the loops whose extents vary."""
-
-    def trips(extents: tuple[Extent, ...]) -> int:
-        return math.prod(extent for extent in extents if isinstance(extent, int))
-
-    return trips(kernel.rows) * sum(trips(one.extents) * _cost(one) for one in kernel.passes)
-
-
-def _transposed_loop(kernel: Kernel) -> int | None:
-    """A row loop along which a large pointwise kernel finds the neighbours of what it gathers.
-
-    Running that loop inside a narrow tile uses all of each cache line that the tile touches.
-    """
-    if not kernel.large or any(one.extents for one in kernel.passes):
-        return None
-    for one in kernel.passes:
-        for instruction in one.instructions:
-            if instruction.operation in ("load", "store"):
-                *outer, stride = instruction.detail.strides
-                if 1 in outer and (not isinstance(stride, int) or stride >= 16):
-                    return int(outer.index(1))
-    return None
-
-
-class _Layout:
-    """How a kernel's work is divided into vectors and units."""
-
-    def __init__(self, f: Function, kernel: Kernel, arguments: Arguments) -> None:
-        self.f, self.kernel, self.arguments = f, kernel, arguments
-        self.rows = [arguments[extent] for extent in kernel.rows]
-        self.is_long = _fixed_work(kernel) >= LONG_WORK
-        self.tile = 1
-        self.counts = list(self.rows)
-        self.order = list(range(len(self.rows)))  # of the row loops, as units are numbered
-        if kernel.across:
-            length = 1
-            for one in kernel.passes:
-                for extent in one.extents:
-                    length *= extent if isinstance(extent, int) else TILE
-            wide, _ = self.widths(kernel.passes, self.rows[-1])
-            self.tile = max(1, TILE // (length * wide)) * wide
-            partner = _transposed_loop(kernel)
-            if partner is not None:
-                self.tile = max(wide, TRANSPOSED_TILE)
-                self.order.append(self.order.pop(partner))
-            rounded = integers.add(f, self.rows[-1], self.tile - 1)
-            self.counts[-1] = integers.divide(f, rounded, self.tile)
-
-    def units(self) -> Integer:
-        return self._product(self.counts)
-
-    def cost_of_unit(self) -> Integer:
-        total: Integer = 0
-        for one in self.kernel.passes:
-            trips = self._product(self.arguments[extent] for extent in one.extents)
-            total = integers.add(self.f, total, integers.multiply(self.f, trips, _cost(one)))
-        if self.kernel.across:
-            total = integers.multiply(
-                self.f, total, integers.least(self.f, self.tile, self.rows[-1])
-            )
-        return integers.add(self.f, total, 1)
-
-    def widths(self, passes: Iterable[Pass], extent: Integer) -> tuple[int, int]:
-        """The lanes of a loop's main part, and of its remainder."""
-        passes = list(passes)
-        steps = [step for one in passes for step in one.instructions]
-        floats = [step.dtype.itemsize for step in steps if step.dtype.is_floating_point]
-        moved = [step.dtype.itemsize for step in steps if step.operation in ("load", "store")]
-        size = max(4, min(floats or moved or [8]))
-        lanes = self.f.target.vector_bytes // size
-        cost = sum(map(_cost, passes))
-        unroll = 1
-        if self.kernel.large and cost < 200:
-            reduces = any(step.operation == "reduce" for step in steps)
-            unroll = 4 if reduces and cost < 12 and isinstance(extent, int) else 2
-        if self.is_long and cost < 400 and self.f.target.vector_registers >= 32:
-            unroll = 4
-        if isinstance(extent, int):
-            while unroll > 1 and extent % (unroll * lanes) >= lanes and extent < 32 * lanes:
-                unroll //= 2
-            while lanes > 2 and extent <= lanes // 2:
-                lanes, unroll = lanes // 2, 1
-        return unroll * lanes, lanes
-
-    def _product(self, factors: Iterable[Integer]) -> Integer:
-        one: Integer = 1
-        return functools.reduce(functools.partial(integers.multiply, self.f), factors, one)
-
-
 class _Emitter:
     def __init__(self, f: Function, kernel: Kernel) -> None:
         self.f, self.kernel = f, kernel
         self.body = Body(f, kernel)
-        self.layout = _Layout(f, kernel, self.body.arguments)
+        self.layout = Layout(f, kernel, self.body.arguments)
         self.rows = len(kernel.rows)
-        costs = [_cost(one) if one.extents else 0 for one in kernel.passes]
+        costs = [cost_of(one) if one.extents else 0 for one in kernel.passes]
         self.busiest = costs.index(max(costs))
         self.streams = streams_to_prefetch(kernel, self.busiest)
 
     def emit(self, begin: Integer, end: Integer) -> None:
         unit = self._across if self.kernel.across else self._along
+        unit = unit if self.layout.partner is None else self._in_block
         self.body.first_row = self._coordinates(begin)
         if (begin, end) == (0, 1):
             unit(self._coordinates(0))
@@ -188,7 +89,7 @@ class _Emitter:
                 totals.finish(totals.narrow(self._nest(number, totals, wide, lanes), 1))
 
     def _across(self, tile: dict[int, Integer]) -> None:
-        f, body, axis = self.f, self.body, self.rows - 1
+        body, axis = self.body, self.rows - 1
         body.counters, body.axis, body.lanes = dict(tile), axis, SCALAR
         for number in range(len(self.kernel.passes)):
             body.emit_outside(number, axis)
@@ -202,11 +103,25 @@ class _Emitter:
                     totals.finish(self._nest(number, totals, count, count))
             return state
 
-        extent = self.layout.rows[-1]
-        start = integers.multiply(f, tile[axis], self.layout.tile)
-        stop = integers.least(f, integers.add(f, start, self.layout.tile), extent)
+        extent, (start, stop) = self.layout.rows[-1], self._part(tile, axis, self.layout.tile)
         wide, lanes = self.layout.widths(self.kernel.passes, extent)
         self._sweep(start, stop, extent, (wide, lanes), [], rows, lambda state: state)
+
+    def _in_block(self, block: dict[int, Integer]) -> None:
+        """Some trips of the partner loop, each over the same tile."""
+        partner = self.layout.partner
+        assert partner is not None
+        down = self._part(block, partner, transposes.HEIGHT)
+        across = self._part(block, self.rows - 1, self.layout.tile)
+        self.body.counters = dict(block)
+        transposes.stage(self.body, self.kernel, partner, down, across, self.layout.tile)
+        with self.f.loop(*down) as loop:
+            self._across(block | {partner: loop.index})
+
+    def _part(self, unit: dict[int, Integer], loop: int, trips: int) -> tuple[Integer, Integer]:
+        start = integers.multiply(self.f, unit[loop], trips)
+        stop = integers.add(self.f, start, trips)
+        return start, integers.least(self.f, stop, self.layout.rows[loop])
 
     def _nest(self, number: int, totals: Accumulators, wide: int, lanes: int) -> State:
         """The loops of a pass. Returns its reductions, in `lanes` lanes."""

@@ -6,6 +6,8 @@ that loop, and is emitted just inside the innermost loop that it depends on.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from emberjit.backends.cpu import accesses, integers
@@ -71,6 +73,8 @@ class Body:
         self.axis = -1
         self.lanes = SCALAR
         self.values: dict[int, Register] = {}
+        # The loads that find their elements in a copy, and where that has the current ones.
+        self.staged: dict[int, Callable[[], Spot]] = {}
         self.instructions: list[Instruction] = []
         # For each pass, the numbers of the instructions that belong just inside each loop.
         self.levels: list[dict[int, list[int]]] = []
@@ -105,7 +109,7 @@ class Body:
         for number in numbers:
             operation, _, operands, detail = self.instructions[number]
             if operation == "store":
-                spot = self._spot(detail, self.values[operands[0]].dtype)
+                spot = self.spot(detail, self.values[operands[0]].dtype)
                 accesses.store(self.spread(operands[0]), self.lanes, spot)
             elif operation == "check":
                 self._check(operands[0])
@@ -115,7 +119,7 @@ class Body:
 
     def prefetch(self, position: Position, dtype: torch.dtype, rows_ahead: int) -> None:
         """The lines of the current lanes, some rows further on. No address can fault."""
-        f, pointer = self.f, self._spot(position, dtype).pointer
+        f, pointer = self.f, self.spot(position, dtype).pointer
         ahead = integers.multiply(f, self.arguments[position.strides[self.rows - 1]], rows_ahead)
         for lane in range(0, self.lanes.width, _LINE // dtype.itemsize):
             offset = integers.add(f, ahead, lane)
@@ -142,9 +146,11 @@ class Body:
             if count == 1:
                 return first
             return first + first.named(accesses.ramp(f, count, self._stride(detail)))
+        if number in self.staged:
+            return accesses.load(f, dtype, lanes, self.staged[number]())
         if operation == "load":
             further = self.values[operands[0]] if operands else None
-            return accesses.load(f, dtype, lanes, self._spot(detail, dtype, further))
+            return accesses.load(f, dtype, lanes, self.spot(detail, dtype, further))
         if operation in ("maximum", "minimum") and self.values[operands[0]].lanes < count:
             operands = operands[::-1]  # the second is tested for NaN, which then leaves the loop
         registers = [self.spread(operand, count) for operand in operands]
@@ -175,7 +181,7 @@ class Body:
         is_in_lanes = 0 <= self.axis < len(position.strides)
         return self.arguments[position.strides[self.axis]] if is_in_lanes else 0
 
-    def _spot(
+    def spot(
         self, position: Position, dtype: torch.dtype, further: Register | None = None
     ) -> Spot:
         assert position.base is not None
