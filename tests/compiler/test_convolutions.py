@@ -12,9 +12,9 @@ import emberjit
 from emberjit.backends.cpu import loader
 from emberjit.backends.cpu.cache import module_text
 from emberjit.backends.cpu.target import FOREIGN_TARGETS
-from emberjit.ir.products import ProductKernel
+from emberjit.ir.products import CONVOLVE, ProductKernel
 
-KERNEL = ProductKernel(torch.float32, convolves=True)
+KERNEL = ProductKernel(torch.float32, CONVOLVE)
 
 
 def whole_numbers(*sizes):
@@ -23,7 +23,7 @@ def whole_numbers(*sizes):
 
 def convolved(function, *args, **options):
     compiled = agree(function, *args, exact=True, **options)
-    assert KERNEL in [kernel.loops for kernel in compiled.plan.kernels]
+    assert KERNEL[:2] in [kernel.loops[:2] for kernel in compiled.plan.kernels]
     return compiled
 
 
@@ -52,6 +52,26 @@ def test_random_convolutions(target):
         args.append(whole_numbers(groups * filters) if number % 15 == 0 else None)
         function = (F.conv1d, F.conv2d)[rank - 1]
         convolved(function, *args, steps, paddings, dilations, groups, target=target)
+
+
+@pytest.mark.parametrize("target", tilings(), ids=str)
+def test_large_images_on_several_threads(target):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        for image, taps, *options in [
+            ((1, 300, 7, 7), (3, 3), 1, 1),
+            ((2, 5, 45, 50), (3, 3), 1, 1),
+            ((1, 3, 60, 61), (7, 7), 2, 3),
+            ((1, 2, 48, 120), (4, 6), (4, 6), 0),
+            ((1, 2, 30, 30), (3, 3), 1, 9, 9),
+            ((1, 3, 4, 1700), (3, 2), (1, 2), 1),
+            ((1, 400, 3, 110), (2, 3), 1, 1),
+        ]:
+            args = whole_numbers(*image), whole_numbers(17, image[1], *taps), whole_numbers(17)
+            convolved(F.conv2d, *args, *options, target=target)
+    finally:
+        torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("target", FOREIGN_TARGETS, ids=str)

@@ -150,8 +150,8 @@ def test_equal_layers_share_one_kernel():
             x = F.gelu(x @ w + 1)
         return x
 
-    compiled = agree(layers, randn(4, 8), randn(8, 8) / 4, launches=12)
-    assert [kernel.name for kernel in compiled.plan.kernels] == ["matmul", "add_gelu"]
+    compiled = agree(layers, randn(4, 8), randn(8, 8) / 4, launches=6)
+    assert [kernel.name for kernel in compiled.plan.kernels] == ["matmul_add_gelu"]
 
 
 def test_kernels_on_different_slices_are_equal():

@@ -14,8 +14,8 @@ from planning import Compiled, Varying, agree, tilings
 import emberjit
 from emberjit.backends.cpu import loader
 from emberjit.backends.cpu.cache import module_text
-from emberjit.backends.cpu.target import FOREIGN_TARGETS, host_target
-from emberjit.ir.products import ProductKernel
+from emberjit.backends.cpu.target import FOREIGN_TARGETS, host_target, runnable_targets
+from emberjit.ir.products import MULTIPLY, ProductKernel
 from emberjit.ops.contractions import SHORT_SUM
 
 KERNEL = ProductKernel(torch.float32)
@@ -24,7 +24,7 @@ SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 15, 16, 17, 24, 31, 32, 33, 49, 64, 65, 
 
 
 def products(compiled):
-    return sum(kernel.launches for kernel in compiled.plan.kernels if kernel.loops == KERNEL)
+    return sum(kernel.launches for kernel in compiled.plan.kernels if kernel.loops[1] == MULTIPLY)
 
 
 def multiplied(function, *args, count=1, **options):
@@ -80,6 +80,15 @@ def test_many_blocks(rows, columns):
     depth = (1 << 21) // (rows * columns)
     args = whole_numbers(columns), whole_numbers(rows, depth), whole_numbers(depth, columns)
     multiplied(torch.addmm, *args, exact=True)
+
+
+@pytest.mark.parametrize("target", tilings(), ids=str)
+def test_deep_and_wide_operands(target):
+    """Several blocks, runs, slabs and bands of each form."""
+    for rows, columns, depth in (3, 1400, 300), (2, 50, 4200), (31, 60, 4500), (200, 9, 1600):
+        left, right = whole_numbers(rows, depth), whole_numbers(depth, columns)
+        for layout in right, right.t().contiguous().t():
+            multiplied(torch.addmm, whole_numbers(columns), left, layout, target=target, exact=True)
 
 
 def test_a_transposed_left_operand_with_distant_columns():
@@ -211,13 +220,14 @@ def test_long_sums_are_accurate(function, rows, columns, depth):
 
 def test_results_do_not_depend_on_the_number_of_threads():
     def forms(x, w):
-        return x @ w, x @ w.t(), x.t() @ x[:, :20], x[:2] @ w, x[:2] @ w.t()
+        batched = w.view(3, 200, 600) @ x.t()
+        return x @ w, x @ w.t(), x.t() @ x[:, :20], x[:2] @ w, x[:2] @ w.t(), w @ x[:2].t(), batched
 
     args = torch.randn(30, 600), torch.randn(600, 600)
     compiled, threads, results = Compiled(forms, *args), torch.get_num_threads(), []
-    assert products(compiled) == 5
+    assert not compiled.torch_calls
     try:
-        for count in 1, 2, 5:
+        for count in 1, 2, 5, 6:
             torch.set_num_threads(count)
             results.append(compiled(*args))
     finally:
@@ -268,10 +278,11 @@ def test_a_stack_of_layers_is_one_native_call_in_little_memory(symbolic):
 
 def test_what_stays_with_torch():
     a, b = torch.randn(7, 5), torch.randn(5, 9)
-    for args in (a.double(), b.double()), (a.bfloat16(), b.bfloat16()), (a[:, :0], b[:0]):
+    for args in (a.double(), b.double()), (a.long(), b.long()), (a[:, :0], b[:0]):
         assert Compiled(torch.mm, *args).torch_calls == ["mm"]
     assert Compiled(torch.mm, a[:0], b).torch_calls == ["mm"]
-    assert Compiled(torch.mm, *[torch.empty(800, 800)] * 2).torch_calls == ["mm"]
+    older = runnable_targets()[-1]
+    assert Compiled(torch.mm, *[torch.zeros(600, 600)] * 2, target=older).torch_calls == ["mm"]
     with torch.autocast("cpu"):
         assert Compiled(torch.mm, a, b).torch_calls == ["mm"]
         assert Compiled(lambda a, b: torch.einsum("ik,kj->ij", a, b), a, b).torch_calls

@@ -123,6 +123,18 @@ def evaluate_term(term: terms.Term, values: dict[Node, Any]) -> torch.Tensor:
             case terms.Convolution():
                 options = term.steps, term.paddings, term.dilations, term.groups
                 return torch.conv2d(visit(term.right), visit(term.left), None, *options)
+            case terms.Attention():
+                query, key, value = (
+                    visit(x).double() for x in (term.left, term.right, term.values)
+                )
+                scores = query @ key.mT * evaluate_operand(term.scale, values)
+                if term.is_causal:
+                    scores = scores.where(scores.new_ones(scores.shape).tril() > 0, -torch.inf)
+                if term.mask is not None:
+                    mask = visit(term.mask)
+                    scores += mask if mask.is_floating_point() else mask.double().log()
+                sees_none = (scores == -torch.inf).all(-1, keepdim=True)
+                return (scores.softmax(-1).masked_fill(sees_none, 0) @ value).float()
             case terms.Concatenate():
                 return torch.cat([visit(part) for part in term.operands], term.axis)
         raise TypeError(term)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from emberjit.compiler.bounds import count
+from emberjit.compiler.epilogues import in_place, records
 from emberjit.compiler.fusion import Group
 from emberjit.compiler.tasks import PRODUCT, Access, Buffer, Task
 from emberjit.compiler.tuning import SERIAL, Tuning
@@ -23,7 +24,7 @@ from emberjit.ir.loops import (
     Position,
     Scalar,
 )
-from emberjit.ir.products import LOOPS, ProductKernel
+from emberjit.ir.products import ATTEND, DEPTH, EPILOGUE, HEADER, OPERAND_SLOTS, ProductKernel
 from emberjit.ir.sizes import Size, hint, terms_of
 
 
@@ -51,7 +52,7 @@ def assemble(
 ) -> Assembled | None:
     """None if nobody will read what the group computes."""
     if group.tasks[0].reduction == PRODUCT:
-        return _product(group.tasks[0], tuning.lanes)
+        return _products(group.tasks, is_private, tuning.lanes)
     rows, passes = group.rows, group.passes
     is_pointwise = all(task.reduction is None for task in group.tasks)
     if is_pointwise and len(rows) > 1:
@@ -85,20 +86,59 @@ def assemble(
     return Assembled(kernel, block.arguments, work if is_fixed else None)
 
 
-def _product(task: Task, lanes: int) -> Assembled:
-    def slot(size: Size) -> Scalar | int:
-        return size if isinstance(size, int) else Scalar(size, False)
+def _products(tasks: list[Task], is_private: Callable[[Buffer], bool], lanes: int) -> Assembled:
+    """The records of `ir.products`."""
+    arguments: list[Pointer | Scalar | int] = []
+    found, epilogues = records(tasks), []
+    for number, (task, after) in enumerate(found):
+        if task.kind == ATTEND:
+            scale, *flags = task.options
+            arguments += *_operands(task), Scalar(scale, True), *flags
+            continue
+        others = [one for own, more in found if own is not task for one in (own, *more)]
+        shared = {access.buffer for one in others for access in one.accesses}
+        written = {one.target.buffer for one in (task, *after)} - shared
+        private = {buffer for buffer in written if buffer and is_private(buffer)}
+        if after and task.target.buffer in private and after[-1].target.buffer in written:
+            task, after = in_place(task, after)
+        loops, block = _epilogue(after, private.__contains__)
+        if loops is not None:
+            epilogues.append((len(arguments) + EPILOGUE, loops))
+        rest = [*map(_slot, task.options), *block]
+        arguments += *_operands(task), len(found) - number, HEADER + len(rest), 0, *rest
+    is_fixed = all(isinstance(size, int) for task in tasks for size in task.extents)
+    work = sum(task.size for task in tasks) // lanes if is_fixed else None
+    kernel = ProductKernel(tasks[0].accesses[1].dtype, tasks[0].kind, tuple(epilogues))
+    return Assembled(kernel, arguments, work)
 
-    arguments: list[Pointer | Scalar | int] = list(map(slot, task.extents))
+
+def _slot(size: Size) -> Scalar | int:
+    return size if isinstance(size, int) else Scalar(size, False)
+
+
+def _operands(task: Task) -> list[Pointer | Scalar | int]:
+    slots: list[Pointer | Scalar | int] = list(map(_slot, task.extents))
     for access in task.accesses:
         assert access.buffer is not None
-        arguments += Pointer(access.buffer, 0), *map(slot, (access.offset, *access.strides))
-    if len(task.accesses) < 4:
-        arguments += [0] * (2 + LOOPS)
-    arguments += map(slot, task.window)
-    is_fixed = all(isinstance(size, int) for size in task.extents)
-    work = task.size // lanes if is_fixed else None
-    return Assembled(ProductKernel(task.target.dtype, bool(task.window)), arguments, work)
+        slots += Pointer(access.buffer, 0), *map(_slot, (access.offset, *access.strides))
+    missing = (5 if task.kind == ATTEND else 4) - len(task.accesses)
+    return slots + [0] * (OPERAND_SLOTS * missing)
+
+
+def _epilogue(
+    tasks: list[Task], is_private: Callable[[Buffer], bool]
+) -> tuple[Kernel | None, Sequence[Pointer | Scalar]]:
+    if not tasks:
+        return None, ()
+    merger, block = _Merger(DEPTH), _GeneralBlock(lambda _: False)
+    merger.add_pass(tasks)
+    instructions, renumbered = [], dict[int, int]()
+    for draft in merger.live(is_private):
+        for number in draft.numbers:
+            instructions.append(block.bind(merger.instructions[number], renumbered))
+            renumbered[number] = len(renumbered)
+    # The product says which part to visit, so the extents only count the loops.
+    return Kernel((1,) * DEPTH, (Pass((), tuple(instructions)),), True, False), block.arguments
 
 
 def _loop_order(rows: tuple[Size, ...], tasks: list[Task], lanes: int) -> list[int]:
@@ -246,3 +286,11 @@ class _Block:
             self.arguments.append(Pointer(buffer, start * access.dtype.itemsize))
         base, start = self._bases[key]
         return Position(base, strides, self.extent(access.offset - start), self._is_private(buffer))
+
+
+class _GeneralBlock(_Block):
+    """Takes constant strides as arguments too, so that layers of any width share a kernel."""
+
+    def extent(self, size: Size) -> Extent:
+        is_plain = size in (0, 1)
+        return super().extent(size) if is_plain else self._scalar(Scalar(size, False))

@@ -12,7 +12,16 @@ from emberjit.compiler.indices import counter
 from emberjit.compiler.tasks import PRODUCT, Access, Buffer, Place, Task, copy_task
 from emberjit.compiler.windows import dense_strides, memory_order
 from emberjit.ir import terms
-from emberjit.ir.products import BATCH_LOOPS, DEPTH, WindowAxis
+from emberjit.ir.products import (
+    ATTEND,
+    BATCH_LOOPS,
+    COLUMNS,
+    CONVOLVE,
+    DEPTH,
+    ROWS,
+    AttentionOptions,
+    WindowAxis,
+)
 from emberjit.ir.sizes import Size, hint
 
 FEW_ROWS = 32  # fewer are worth copying together, so that the right operand is read only once
@@ -24,6 +33,8 @@ def product_tasks(value: Value, place: Place, position: int) -> list[Task]:
     """The product, after the copies that its operands need. They are all in memory."""
     if isinstance(value.term, terms.Convolution):
         return [_convolution(value, place, position)]
+    if isinstance(value.term, terms.Attention):
+        return [_attention(value, place, position)]
     task, copies = _along_axes(value, place, position), list[Task]()
 
     def densify(task: Task, number: int, loops: list[int]) -> Task:
@@ -89,7 +100,33 @@ def _convolution(value: Value, place: Place, position: int) -> Task:
     )
     window = channel_step, *(size for axis in zip(*columns) for size in WindowAxis(*axis))
     extents = loops(count_of_images, term.groups, filters, product(windows), depth, idle=1)
-    return Task(position, [value.call], extents, accesses, [], 0, DEPTH, PRODUCT, window=window)
+    task = Task(position, [value.call], extents, accesses, [], 0, DEPTH, PRODUCT)
+    return replace(task, kind=CONVOLVE, options=window)
+
+
+def _attention(value: Value, place: Place, position: int) -> Task:
+    term = value.term
+    assert isinstance(term, terms.Attention)
+    *batch, queries, width = term.sizes
+    keys, idle = term.right.sizes[-2], BATCH_LOOPS - len(batch)
+
+    def in_loops(access: Access, *loops: int) -> Access:
+        """Its last two axes are those loops."""
+        last = dict(zip(loops, access.strides[-2:]))
+        inner = (last.get(loop, 0) for loop in (ROWS, COLUMNS, DEPTH))
+        return access._replace(strides=(*[0] * idle, *access.strides[:-2], *inner))
+
+    target = Access(place.buffer, term.dtype, place.strides, place.offset)
+    accesses = [in_loops(target, ROWS, DEPTH)]
+    roles = (ROWS, DEPTH), (COLUMNS, DEPTH), (COLUMNS, DEPTH), (ROWS, COLUMNS)
+    for operand, loops in zip(value.operands, roles):
+        sizes = operand.term.sizes
+        accesses.append(in_loops(_access(operand, sizes, len(sizes)), *loops))
+    extents = (*[1] * idle, *batch, queries, keys, width)
+    by_bools = term.mask is not None and not term.mask.dtype.is_floating_point
+    options = AttentionOptions(term.scale, int(term.is_causal), int(by_bools))
+    task = Task(position, [value.call], extents, tuple(accesses), [], 0, DEPTH, PRODUCT)
+    return replace(task, kind=ATTEND, options=options)
 
 
 def _along_axes(value: Value, place: Place, position: int) -> Task:

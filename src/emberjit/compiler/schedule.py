@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from emberjit.compiler.dataflow import Dataflow, Kept, Written
+from emberjit.compiler.epilogues import absorb
 from emberjit.compiler.fusion import Group, fuse
 from emberjit.compiler.stencils import rewrite_stencils
 from emberjit.compiler.tasks import Buffer, Task
@@ -31,6 +32,9 @@ class _Waiting:
     written: list[Tensor] = field(default_factory=list)
     reads: set[Buffer | None] = field(default_factory=set)
     writes: set[Buffer | None] = field(default_factory=set)
+
+    def batch(self, tuning: Tuning) -> Batch:
+        return Batch(absorb(fuse(rewrite_stencils(self.tasks), tuning)), self.written)
 
     def blocks(self, kept: Kept, flow: Dataflow) -> bool:
         step = kept.step
@@ -75,11 +79,11 @@ def schedule(
             waiting.writes.add(flow.buffers[event.tensor.memory])
         else:
             if waiting.writes and waiting.blocks(event, flow):
-                order.append(Batch(fuse(rewrite_stencils(waiting.tasks), tuning), waiting.written))
+                order.append(waiting.batch(tuning))
                 waiting = _Waiting()
             order.append(event)
     if waiting.writes:
-        order.append(Batch(fuse(rewrite_stencils(waiting.tasks), tuning), waiting.written))
+        order.append(waiting.batch(tuning))
     return order
 
 

@@ -10,7 +10,7 @@ from emberjit.compiler.backend import Backend
 from emberjit.compiler.bounds import apart, count
 from emberjit.ir import terms
 from emberjit.ir.nodes import Step, nodes_in
-from emberjit.ir.products import ProductShape
+from emberjit.ir.products import ATTEND, CONVOLVE, ProductShape
 from emberjit.ir.tensors import Call, Memory, Tensor
 from emberjit.ir.terms import Term
 
@@ -33,6 +33,8 @@ def operands_of(term: Term) -> tuple[Term, ...]:
         return tuple(part for part in term.operands if part.sizes[term.axis] != 0)
     if isinstance(term, terms.Product) and term.addend is not None:
         return term.left, term.right, term.addend
+    if isinstance(term, terms.Attention):
+        return term.left, term.right, term.values, *filter(None, [term.mask])
     if isinstance(term, terms.Contraction):
         return term.left, term.right
     return ()
@@ -117,7 +119,9 @@ def _terms_if_able(call: Call, backend: Backend) -> list[Term] | None:
         is_slow = isinstance(term, terms.Map) and backend.is_slow(term.operation, term.dtype)
         if is_slow and size > SLOW_ELEMENTS:
             return None
-        if isinstance(term, terms.Contraction) and not backend.multiplies(_shape(term), term.dtype):
+        if not isinstance(term, terms.Contraction):
+            continue
+        if not backend.multiplies(_shape(term), term.left.dtype):
             return None
     return found
 
@@ -131,7 +135,11 @@ def _is_update(call: Call, found: list[Term]) -> bool:
 def _shape(term: terms.Contraction) -> ProductShape:
     if isinstance(term, terms.Convolution):
         images, filters = count(term.sizes[:1]) * term.groups, count(term.sizes[1:2]) // term.groups
-        return ProductShape(images, filters, count(term.sizes[2:]), count(term.left.sizes[1:]))
+        windows, depth = count(term.sizes[2:]), count(term.left.sizes[1:])
+        return ProductShape(images, filters, windows, depth, CONVOLVE)
+    if isinstance(term, terms.Attention):
+        queries, keys = (count(one.sizes[-2:-1]) for one in (term, term.right))
+        return ProductShape(count(term.sizes[:-2]), queries, keys, count(term.sizes[-1:]), ATTEND)
     rank = len(term.sizes)
     rows = count(size for size, other in zip(term.sizes, term.right.sizes) if other == 1)
     columns = count(size for size, other in zip(term.sizes, term.left.sizes) if other == 1)

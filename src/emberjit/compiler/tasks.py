@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from emberjit.compiler.bounds import count, product
 from emberjit.ir.loops import Instruction
+from emberjit.ir.nodes import Operand
+from emberjit.ir.products import MULTIPLY
 from emberjit.ir.sizes import Size
 from emberjit.ir.tensors import Call, Tensor
 
@@ -72,7 +74,7 @@ class Task:
     an operand. `limit` is as in `loops.Pass`.
 
     A task whose reduction is `PRODUCT` has no instructions, and the loops and accesses of
-    `ir.products`. If it is a convolution, `window` has what follows those in the argument block.
+    `ir.products`, which names its `kind`. `options` are its window, or those of attention.
     """
 
     position: int
@@ -84,7 +86,8 @@ class Task:
     kept: int
     reduction: str | None = None
     limit: Size | None = None
-    window: tuple[Size, ...] = ()
+    kind: str = MULTIPLY
+    options: tuple[Operand, ...] = ()
 
     @property
     def target(self) -> Access:

@@ -1,7 +1,8 @@
 """What operations are lowered to: pure expressions over whole tensors.
 
 Operands broadcast as in torch. Nothing is promoted or rounded implicitly: a lowering spells out
-eager's arithmetic, so float16 and bfloat16 appear only in `Read`, `Cast` and data movement.
+eager's arithmetic, so float16 and bfloat16 appear only in `Read`, `Cast`, data movement and the
+factors of products.
 """
 
 from __future__ import annotations
@@ -106,7 +107,10 @@ class Concatenate(Term):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Contraction(Term):
-    """Sums of products, which have a kernel of their own."""
+    """Sums of products, which have a kernel of their own.
+
+    They are float32, and their factors share a dtype that may also be float16 or bfloat16.
+    """
 
     left: Term
     right: Term
@@ -134,6 +138,20 @@ class Convolution(Contraction):
     paddings: tuple[int, ...]
     dilations: tuple[int, ...]
     groups: int
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Attention(Contraction):
+    """As torch's fused `scaled_dot_product_attention`, of the queries `left` and the keys `right`.
+
+    All operands have the result's rank, which is at most five, and broadcast along its batch axes.
+    Neighbours along the last axis are adjacent, except in the mask.
+    """
+
+    values: Term
+    mask: Term | None
+    scale: Operand
+    is_causal: bool
 
 
 class Lowering(NamedTuple):

@@ -11,11 +11,12 @@ from emberjit.ir.sizes import hint
 from emberjit.ir.tensors import Tensor
 from emberjit.ops.declarations import Use, View, require
 from emberjit.ops.layouts import coincide, contiguous_strides, numel
-from emberjit.ops.values import Sizes, Value, read
+from emberjit.ops.values import HALVES, Sizes, Value, read
 
 FEWEST_FILTERS = 8  # in a group of a convolution; fewer do not repay copying the windows
 FEWEST_WINDOWS = 8  # fewer leave a tile mostly empty, while torch fills its own from several images
 FEW_IMAGES = 3
+LONGEST_STEP = 1 << 20  # a vector of windows must span no more than an int32 counts
 SHORT_SUM = 4  # terms that are better spelled out than given to tiles with one row or one term
 _SETTINGS = {name: getattr(torch.backends.mkldnn, name) for name in ("matmul", "conv")}
 
@@ -25,34 +26,44 @@ def has_full_precision(operation: str) -> bool:
     return _SETTINGS[operation].fp32_precision in ("none", "ieee")
 
 
-def _require_float32(use: Use, operation: str, *operands: Value) -> None:
-    require(all(one.dtype is torch.float32 and 0 not in one.sizes for one in operands))
+def is_contiguous(x: Tensor) -> bool:
+    return coincide(x, View(x, x.sizes, contiguous_strides(x.sizes)).tensor())
+
+
+def require_factors(use: Use, operation: str, *operands: Value) -> None:
+    """They have the result's dtype, in which the kernels compute as torch does."""
+    dtype = use.result.dtype
+    require(all(one.dtype is dtype and 0 not in one.sizes for one in operands))
     require(use.result.is_cpu)  # a GPU's products are cuBLAS's and cuDNN's, with their TF32
-    require(use.result.dtype is torch.float32 and has_full_precision(operation))
-    use.assume.conditions.append(Condition(has_full_precision, (operation,)))
+    if dtype not in HALVES:
+        require(dtype is torch.float32 and has_full_precision(operation))
+        use.assume.conditions.append(Condition(has_full_precision, (operation,)))
 
 
 def contract(
     use: Use, left: Value, right: Value, sizes: Sizes, addend: Value | None = None
 ) -> Value:
-    """The sum of `left * right` over the axes after `sizes`, plus the addend."""
+    """The sum of `left * right` over the axes after `sizes`, plus the addend, in float32."""
     rank = len(sizes)
-    _require_float32(use, "matmul", left, right, *([] if addend is None else [addend]))
+    require_factors(use, "matmul", left, right, *([] if addend is None else [addend]))
     pairs = list(zip(left.sizes, right.sizes))
     require(all((a == 1) == (b == 1) for a, b in pairs[rank:]))
     broadcasting = {a == 1 for a, b in pairs if (a == 1) != (b == 1)}
     depth = numel(left.sizes[rank:])
     is_short = type(depth) is int and depth <= (SHORT_SUM if len(broadcasting) == 1 else 1)
     if is_short or not broadcasting:
-        total = (left * right).reduce("add", range(rank, len(pairs))).arrange(range(rank))
-        return total if addend is None else total + addend
+        products = left.widen() * right.widen()
+        total = products.reduce("add", range(rank, len(pairs))).arrange(range(rank))
+        return total if addend is None else total + addend.widen()
     require(sum(size != 1 for size in sizes) <= BATCH_LOOPS + 1)
+    if addend is not None and addend.dtype in HALVES:
+        return contract(use, left, right, sizes) + addend.widen()
     added = None if addend is None else addend.term
-    return Value(terms.Product(left.dtype, sizes, left.term, right.term, added))
+    return Value(terms.Product(torch.float32, sizes, left.term, right.term, added))
 
 
 def multiply(use: Use, left: Value, right: Value, addend: Value | None = None) -> Value:
-    """As `torch.matmul`, of operands whose sizes the rule has assumed to fit."""
+    """As `torch.matmul` before it rounds, of operands whose sizes the rule has assumed to fit."""
     batch = use.broadcast(left.sizes[:-2], right.sizes[:-2])
     rows, columns = left.sizes[-2:-1], right.sizes[1:][-1:]
 
@@ -75,9 +86,10 @@ def convolve(
     require(hint(weight.sizes[0]) >= FEWEST_FILTERS * groups and use.result.is_contiguous())
     images_in_batch, windows = (hint(numel(own)) for own in (sizes[: -count - 1], sizes[-count:]))
     require(windows >= FEWEST_WINDOWS or images_in_batch <= FEW_IMAGES)
-    require(coincide(weight, View(weight, weight.sizes, contiguous_strides(weight.sizes)).tensor()))
+    require(is_contiguous(weight))
     extents = [size + 2 * margin for size, margin in zip(x.sizes[-count:], options[1])]
     span = sum(extent * stride for extent, stride in zip(extents, x.strides[-count:]))
+    require(max(options[0]) <= LONGEST_STEP)
     require(use.assume.less(span + numel(extents), 1 << 30))
 
     def axes(rank: int) -> list[int | None]:
@@ -86,7 +98,8 @@ def convolve(
         return [*outer, *[None] * (2 - count), *range(rank - count, rank)]
 
     images, weights = (read(one).arrange(axes(len(one.sizes))) for one in (x, weight))
-    _require_float32(use, "conv", images, weights)
+    require(x.dtype is torch.float32)
+    require_factors(use, "conv", images, weights)
     placed = axes(len(sizes))
     full = tuple([1 if axis is None else sizes[axis] for axis in placed])
     steps, paddings, dilations = ((idle, *own)[-2:] for idle, own in zip((1, 0, 1), options))

@@ -15,11 +15,11 @@ from emberjit.ir.nodes import Operand
 from emberjit.ir.sizes import Size, hint
 from emberjit.ir.tensors import Tensor
 from emberjit.ops.attention import Attention
-from emberjit.ops.contractions import contract, convolve, multiply
+from emberjit.ops.contractions import contract, convolve, is_contiguous, multiply
 from emberjit.ops.declarations import New, Use, operation, require
 from emberjit.ops.layouts import numel
 from emberjit.ops.movement import pad_with_constant
-from emberjit.ops.values import Sizes, Value, apply, iota, maximum, read
+from emberjit.ops.values import HALVES, Sizes, Value, apply, iota, maximum, read
 
 MOST_POOLED = 9  # places in a window that a kernel spells out
 
@@ -34,7 +34,7 @@ def _product_sizes(use: Use, left: Sizes, right: Sizes) -> Sizes:
 def matmul(use: Use, x: Tensor, other: Tensor) -> New:
     def formula() -> Value:
         if len(x.sizes) > 1 or len(other.sizes) > 1:
-            return multiply(use, read(x), read(other))
+            return multiply(use, read(x), read(other)).to(x.dtype)
         require(x.sizes != (0,) and x.dtype is not torch.bool)
         return (read(x).widen() * read(other).widen()).reduce("add", (0,)).arrange(()).to(x.dtype)
 
@@ -51,10 +51,10 @@ def add_product(
     use.expands(x.sizes, sizes)
 
     def formula() -> Value:
+        if beta == alpha == 1:
+            return multiply(use, read(mat1), read(mat2), read(x)).to(x.dtype)
         # A factor of zero leaves its operand unread, NaN and all.
         require(x.dtype is torch.float32 and use.assume.holds(_is_factor, alpha))
-        if beta == alpha == 1:
-            return multiply(use, read(mat1), read(mat2), read(x))
         scaled: Value = multiply(use, read(mat1), read(mat2)) * alpha
         if use.assume.holds(_is_factor, beta):
             return apply("add", scaled, read(x) * beta)
@@ -77,9 +77,21 @@ def linear(use: Use, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> N
 
     def formula() -> Value:
         transposed = read(weight).arrange(range(len(weight.sizes))[::-1])
-        return multiply(use, read(x), transposed, None if bias is None else read(bias))
+        if bias is None:
+            return multiply(use, read(x), transposed).to(x.dtype)
+        if x.dtype in HALVES and not _adds_before_rounding(x, bias):
+            require(bias.dtype is x.dtype)
+            rounded = multiply(use, read(x), transposed).to(x.dtype)
+            return (rounded.widen() + read(bias).widen()).to(x.dtype)
+        return multiply(use, read(x), transposed, read(bias)).to(x.dtype)
 
     return New(sizes, formula)
+
+
+def _adds_before_rounding(x: Tensor, bias: Tensor) -> bool:
+    """Whether `linear` is one `addmm`, and not a product and then a sum."""
+    is_foldable = is_contiguous(x) and (len(x.sizes) == 3 or len(bias.sizes) == 1)
+    return len(x.sizes) == 2 or is_foldable
 
 
 @operation("outer", "ger")
@@ -103,6 +115,7 @@ def einsum(use: Use, equation: str, tensors: Operand, *, path: Operand = None) -
             (sizes[letter],) = use.broadcast((sizes.get(letter, 1),), (size,))
     # With more operands, torch orders the products by their sizes, and that decides the layout.
     require(len(tensors) == 2)
+    kept = tuple([sizes[letter] for letter in output])
 
     def formula() -> Value:
         axes = [*output, *(letter for letter in sizes if letter not in output)]
@@ -111,9 +124,9 @@ def einsum(use: Use, equation: str, tensors: Operand, *, path: Operand = None) -
             read(tensor).arrange([own.index(axis) if axis in own else None for axis in axes])
             for own, tensor in zip(inputs.split(","), tensors)
         )
-        return contract(use, left, right, tuple([sizes[letter] for letter in output]))
+        return contract(use, left, right, kept).to(left.dtype)
 
-    return New(tuple([sizes[letter] for letter in output]), formula)
+    return New(kept, formula)
 
 
 @operation("scaled_dot_product_attention")
@@ -154,8 +167,8 @@ def attention(
     is_fused &= len({tuple(map(hint, own)) for own in batches}) == 1
     if not (is_fused and is_allowed() and group):
         return New(sizes)
-    short = Attention(query, key, value, attn_mask, is_causal, scale, group)
-    return New(sizes, lambda: short.formula(use), short.grouped(sizes) if group > 1 else None)
+    lowered = Attention(query, key, value, attn_mask, is_causal, scale, group)
+    return New(sizes, lambda: lowered.formula(use), lowered.grouped(sizes) if group > 1 else None)
 
 
 def _windows(

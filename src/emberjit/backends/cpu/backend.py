@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from emberjit.backends.cpu import binary, leases, products
-from emberjit.backends.cpu.cache import KernelCache, cache_for
+from emberjit.backends.cpu.cache import Compiled, KernelCache, cache_for
 from emberjit.backends.cpu.registers import ELEMENTS
 from emberjit.backends.cpu.runner import runner
 from emberjit.backends.cpu.target import Target, host_target
@@ -15,7 +15,7 @@ from emberjit.compiler.tuning import Tuning
 from emberjit.ir.arrays import allocation
 from emberjit.ir.loops import AnyKernel, Launch
 from emberjit.ir.nodes import Location, Step
-from emberjit.ir.products import ProductShape
+from emberjit.ir.products import ProductKernel, ProductShape
 from emberjit.ir.sizes import Size
 from emberjit.ir.tensors import Call, Modes, Tensor
 from emberjit.ir.torch_private import empty_strided_cpu
@@ -40,7 +40,7 @@ class Backend:
         return binary.is_per_lane(operation, dtype, self._cache.target)
 
     def multiplies(self, shape: ProductShape, dtype: torch.dtype) -> bool:
-        return dtype == torch.float32 and products.beats_library(shape, self._cache.target)
+        return products.beats_library(shape, dtype, self._cache.target)
 
     def prepare(self, kernels: Sequence[AnyKernel]) -> None:
         """Each kernel is compiled alone, when its launch is made."""
@@ -58,5 +58,21 @@ class Backend:
         return Step(leases.release, (arena,), late=True, required=True)
 
     def launch(self, launches: Sequence[Launch], location: Location | None) -> Step:
-        code = self._cache.get(launch.kernel for launch in launches)
-        return runner().step(launches, code, location)
+        linked, code = [], []
+        for launch in launches:
+            own, *epilogues = parts = self._cache.get(_parts(launch.kernel))
+            if isinstance(launch.kernel, ProductKernel):
+                arguments = list(launch.arguments)
+                for (slot, _), epilogue in zip(launch.kernel.epilogues, epilogues):
+                    arguments[slot] = epilogue.address
+                launch = launch._replace(arguments=tuple(arguments))
+            linked.append(launch)
+            code.append((parts, own.address))
+        return runner().step(linked, code, location)
+
+
+def _parts(kernel: AnyKernel) -> list[Compiled]:
+    """What is compiled for a kernel: itself, and then a product's epilogues."""
+    if not isinstance(kernel, ProductKernel):
+        return [kernel]
+    return [kernel._replace(epilogues=()), *(products.Epilogue(one) for _, one in kernel.epilogues)]

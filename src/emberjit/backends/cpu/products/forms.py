@@ -1,251 +1,210 @@
-"""The forms of a product: how each divides the target, and the loops over one part of it."""
+"""The product kernel: the choice of a form, and the loops of those that work in strips."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+import torch
 
-from emberjit.backends.cpu.products import dots, tiles
+from emberjit.backends.cpu.builder import Function
+from emberjit.backends.cpu.products import dots, streams
+from emberjit.backends.cpu.products.copies import add, copy
 from emberjit.backends.cpu.products.matrices import (
     LINE,
     Matrix,
-    Operands,
-    Pair,
-    Problem,
     counting,
     even_size,
     integer,
+    lanes_of,
     least,
     most,
+    no_addend,
+    on_heap,
     pieces,
+    quotient,
+    rounded_up,
 )
-from emberjit.backends.cpu.products.panels import pack, panel_on_stack, panels_on_heap
-from emberjit.backends.cpu.products.windows import pack_windows
+from emberjit.backends.cpu.products.problems import (
+    COLUMN_UNIT,
+    Piece,
+    Problem,
+    Span,
+    rectangles,
+    share_out,
+    work_of,
+)
+from emberjit.backends.cpu.products.tiles import RUN, Ahead, Panels, Strips, tiles_in, width_of
 from emberjit.backends.cpu.registers import Register
-from emberjit.ir.products import MOST_TAPS
 
-CACHED = 1 << 16  # floats that stay in the second level of cache
+DOTS, NARROW, STREAMS, FLIPPED, BLOCKS = range(5)
 
-
-class Form(ABC):
-    """Each product of a batch is `bands` bands of `units` units, which threads share out."""
-
-    bands: Register
-    units: Register
-
-    def __init__(self, problem: Problem) -> None:
-        self.f, self.problem = problem.f, problem
-
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        """Around all that one thread computes."""
-        yield
-
-    @abstractmethod
-    def emit(self, whole: Operands, band: Register, first: Register, last: Register) -> None:
-        """Compute the units of a band from `first` up to `last`."""
+BLOCK = 48 << 10  # floats of the right operand that are copied at a time
+BLOCK_COLUMNS = 384
+LONG_DEPTH = 1536  # of a block whose columns are adjacent runs
+SHORT_DEPTH = RUN
+SLAB = 512  # rows that a block serves
+IN_PLACE = 8 << 10  # floats that a right operand may span and still not be worth copying
+FLIPPED_ROWS = 128
+FLIPPED_ROOM = 128 << 10  # floats of the left operand that stay in the second level of cache
+CHUNK = 48  # columns that the flipped form turns back at a time
 
 
-class Dots(Form):
-    """A band is some rows, which stay in the second level of cache while the columns go by."""
+def emit_multiply(entry: Function, dtype: torch.dtype) -> None:
+    f, share = share_out(entry, work_of(Problem(entry, dtype)))
+    strips, problem = Strips(f.module, dtype, low=True), Problem(f, dtype)
+    form, depth, lanes = _choose(problem), problem.depth, lanes_of(f.target)
+    is_flipped, is_blocks = form.compare("eq", FLIPPED), form.compare("eq", BLOCKS)
+    unit = integer(f, LINE).replace(is_flipped, lanes).replace(is_blocks, strips.height)
+    tallest = integer(f, SLAB // (LINE * 3) * LINE * 3)
+    tallest = tallest.replace(
+        is_flipped, most(quotient(integer(f, FLIPPED_ROOM), depth) & -lanes, 2 * lanes)
+    )
+    blocks = _Blocks(problem)
+    flipped_rows = least(problem.rows, tallest)
+    floats = integer(f, 0).replace(is_blocks, blocks.room)
+    floats = floats.replace(is_flipped, Panels.room(depth + 2 * CHUNK, flipped_rows))
 
-    ROWS = 96
-    DEPTH = 1024
-
-    @staticmethod
-    def suits(problem: Problem) -> Register:
-        """Adding up the lanes of each sum must cost less than transposing the right operand."""
-        _, left, right, _ = problem.operands()
-        f, rows, depth = problem.f, problem.rows, problem.depth
-        is_along = integer(f, left.across).compare("eq", 1)
-        is_along &= integer(f, right.down).compare("eq", 1)
-        is_thin = (most(rows, 8) * 8).compare("sle", depth)
-        is_thin &= (rows * depth).compare("sle", CACHED) | rows.compare("sle", 24)
-        is_narrow = problem.columns.compare("sle", dots.WIDTH) & depth.compare("sge", LINE)
-        return is_along & (is_thin | is_narrow)
-
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
-        self.height = even_size(problem.rows, self.ROWS, dots.height_of(self.f.target))
-        self.bands = pieces(problem.rows, self.height)
-        self.units = pieces(problem.columns, dots.WIDTH)
-
-    def emit(self, whole: Operands, band: Register, first: Register, last: Register) -> None:
-        f, problem, height = self.f, self.problem, dots.height_of(self.f.target)
-        top = band * self.height
-        bottom = least(top + self.height, problem.rows)
-        step = even_size(problem.depth, self.DEPTH, LINE)
-        # The next columns mostly follow without a gap. The strips of rows share in fetching them.
-        strips = pieces(bottom - top, height)
-        pace = pieces(integer(f, dots.WIDTH), strips)
-        sums = Matrix.on_stack(f, height * dots.WIDTH, dots.WIDTH)
-        with counting(f, first * dots.WIDTH, last * dots.WIDTH, dots.WIDTH) as column:
-            columns = least(problem.columns - column, dots.WIDTH)
-            ahead = Matrix(whole.right.at(0, column + dots.WIDTH).address, pace, 1)
-            with counting(f, 0, problem.depth, step) as start:
-                block = whole.at(0, column).from_depth(start)
-                depth = least(problem.depth - start, step)
-                with counting(f, top, bottom, height) as row:
-                    part, rows = block.at(row, 0), least(bottom - row, height)
-                    passed = start * strips + pieces(row - top, height) * depth
-                    dots.multiply(sums, part, rows, columns, depth, ahead.at(passed, 0))
-                    tiles.add_rows(f, part, sums, rows, columns, dots.WIDTH)
+    with (
+        on_heap(floats) as room,
+        rectangles(problem, share, (unit, COLUMN_UNIT)) as (counters, span, band),
+    ):
+        height, bottom = even_size(span.length, tallest, unit), span.start + span.length
+        with counting(f, span.start, bottom, height) as top:
+            rows = Span(top, least(bottom - top, height))
+            panels = Panels.packed(room, depth, rows.length)
+            with f.when(is_flipped.name):
+                panels.fill(problem.left(counters).at(top, 0).flipped, depth, rows.length)
+            with problem.siblings() as sibling:
+                piece = sibling.piece(counters, rows, band.of(sibling.columns, COLUMN_UNIT))
+                with f.when(piece.columns.compare("ne", 0).name):
+                    with f.when(form.compare("sle", NARROW).name):
+                        _dots(piece, form.compare("eq", NARROW))
+                    with f.when(form.compare("eq", STREAMS).name):
+                        streams.multiply(piece)
+                    with f.when(is_flipped.name):
+                        _flipped(strips, piece, panels)
+                    with f.when(is_blocks.name):
+                        blocks.multiply(strips, piece, room)
 
 
-class Streams(Form):
-    """One tile has all the rows, so the right operand is read once, a few rows side by side."""
+def _choose(problem: Problem) -> Register:
+    """By what the first of the siblings is like. They have the same strides."""
+    f, rows, columns, depth = problem.f, problem.rows, problem.columns, problem.depth
+    left, right, lanes = problem.left([]), problem.right([]), lanes_of(f.target)
+    is_along = right.flipped.has_adjacent_columns
+    are_along = is_along & left.has_adjacent_columns & depth.compare("sge", lanes)
 
-    DEPTH = 16  # rows, which the processor must follow as so many streams
-    NEAR_DEPTH = 64  # for rows so short that they make one stream
-    SHORT = 256
+    def is_thin(count: Register) -> Register:
+        """Adding up the lanes of each sum must cost less than leaving lanes idle."""
+        is_cheap = (count * (depth + 8 * lanes)).compare("sle", depth * (lanes * 3 // 4))
+        return are_along & (is_cheap | count.compare("sle", 2))
 
-    @staticmethod
-    def suits(problem: Problem) -> Register:
-        is_along = integer(problem.f, problem.operands().right.across).compare("eq", 1)
-        return is_along & problem.rows.compare("sle", tiles.HEIGHT)
-
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
-        self.width = tiles.width_of(self.f.target)
-        self.bands = integer(self.f, 1)
-        self.units = pieces(problem.columns, self.width)
-
-    def emit(self, whole: Operands, band: Register, first: Register, last: Register) -> None:
-        f, problem, width = self.f, self.problem, self.width
-        stop = least(last * width, problem.columns)
-        edge, tile = stop & -width, tiles.full_tile(problem.rows)
-        panel = panel_on_stack(f, self.NEAR_DEPTH)
-        is_short = integer(f, whole.right.down).compare("sle", self.SHORT)
-        step = integer(f, self.DEPTH).replace(is_short, self.NEAR_DEPTH)
-        with counting(f, 0, problem.depth, step) as start:
-            block, depth = whole.from_depth(start), least(problem.depth - start, step)
-            with counting(f, first * width, edge, width) as column:
-                tiles.multiply(tile, block.at(0, column), problem.rows, depth)
-            with f.when(edge.compare("ne", stop).name):
-                part = block.at(0, edge)
-                pack(panel, part.right, depth, stop - edge)
-                tiles.multiply_edge(part._replace(right=panel), problem.rows, stop - edge, depth)
+    flips = is_along & rows.compare("sle", least(columns, FLIPPED_ROWS))
+    flips &= rows.compare("sle", 2 * lanes) | (depth * (2 * lanes)).compare("sle", FLIPPED_ROOM)
+    flips &= depth.compare("sle", FLIPPED_ROOM)
+    form = integer(f, BLOCKS).replace(flips, FLIPPED)
+    form = form.replace(
+        right.has_adjacent_columns & rows.compare("sle", streams.MOST_ROWS), STREAMS
+    )
+    form = form.replace(is_thin(columns) & columns.compare("slt", rows), NARROW)
+    return form.replace(is_thin(rows) & rows.compare("sle", columns), DOTS)
 
 
-class Blocks(Form):
-    """A band is some columns of a slab of rows. Its part of the right operand is copied a block at
-    a time, which stays in the second level of cache while strips of a tile's height go by."""
+def _dots(piece: Piece, is_narrow: Register) -> None:
+    """With few columns, it is the transposed product that has few rows."""
+    target, addend = (one.unless(is_narrow, one.flipped) for one in (piece.target, piece.addend))
+    left = piece.left.unless(is_narrow, piece.right.flipped)
+    right = piece.right.unless(is_narrow, piece.left.flipped)
+    rows = piece.rows.replace(is_narrow, piece.columns)
+    columns = piece.columns.replace(is_narrow, piece.rows)
+    dots.multiply(target, left, right, addend, (rows, columns, piece.problem.depth))
+    piece.finish()
 
-    TALL = 256  # rows from which threads share out rows first, as the kernels around them do
-    ROWS = 512
-    COLUMNS = 256
-    DEPTH = 128  # also the longest run of additions, which keeps sums accurate
-    FAR_APART = 512  # floats
+
+def _flipped(strips: Strips, piece: Piece, panels: Panels) -> None:
+    """The transposed product: the panels hold the left operand, and the right one streams by in
+    place. A chunk of sums at a time is turned back."""
+    f, depth, height = piece.problem.f, piece.problem.depth, strips.height
+    padded = rounded_up(piece.rows, lanes_of(f.target))
+    sums = Matrix(panels.address + Panels.room(depth, piece.rows) * 4, padded)
+    turned = Matrix(sums.at(CHUNK, 0).address, CHUNK)
+    weights = piece.right.flipped
+    size = least(integer(f, weights.down), depth) * (height * weights.dtype.itemsize)
+    ahead = Ahead.along(weights.address, size, panels, tiles_in(panels, depth, padded))
+    with counting(f, 0, piece.columns, CHUNK) as side:
+        chunk = piece.part(0, piece.rows, side, CHUNK)
+        with counting(f, 0, chunk.columns, height) as column:
+            strip, sizes = weights.at(side + column, 0), (least(chunk.columns - column, height),)
+            following = ahead._replace(address=strip.at(height, 0).address)
+            strips.multiply(
+                sums.at(column, 0), strip, panels, no_addend(f), (*sizes, padded, depth), following
+            )
+        copy(turned, sums.flipped, most(piece.rows, 4), chunk.columns)
+        add(chunk.target, turned, chunk.addend, chunk.rows, chunk.columns)
+        chunk.finish()
+
+
+class _Blocks:
+    """The right operand is copied a block at a time, which stays in the second level of cache while
+    the strips go by, and they fetch the next block."""
 
     def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
-        self.width = tiles.width_of(self.f.target)
-        self.panels = pieces(problem.columns, self.width)
-        # An even number of bands spares two threads from copying the same one.
-        bands = pieces(problem.columns, self.COLUMNS)
-        self.across = ((bands + 1) & -2).replace(bands.compare("eq", 1), 1)
-        self.strips = pieces(problem.rows, tiles.HEIGHT)
-        is_tall = problem.rows.compare("sge", self.TALL) & bands.compare("ne", 1)
-        slabs = integer(self.f, 1).replace(is_tall, pieces(problem.rows, 2 * self.ROWS) * 2)
-        self.bands, self.units = slabs * self.across, pieces(self.strips, slabs)
+        f, width = problem.f, width_of(problem.f.target)
+        self.is_along = ~problem.right([]).has_adjacent_columns
+        deepest = integer(f, SHORT_DEPTH).replace(self.is_along, LONG_DEPTH)
+        self.depth = even_size(problem.depth, deepest, 1)
+        panels = most(quotient(integer(f, BLOCK // width), self.depth), 1)
+        self.columns = least(panels, BLOCK_COLUMNS // width) * width
+        self.room = self.columns * self.depth
 
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        with panels_on_heap(self.DEPTH, least(self.panels * self.width, self.COLUMNS)) as self.room:
-            yield
-
-    def emit(self, whole: Operands, band: Register, first: Register, last: Register) -> None:
-        f, problem, width = self.f, self.problem, self.width
-        above, band = (
-            band.binary("udiv", self.across) * self.units,
-            band.binary("urem", self.across),
-        )
-        first, last = first + above, least(last + above, self.strips)
-        side, end = (
-            (one * self.panels).binary("udiv", self.across) * width for one in (band, band + 1)
-        )
-        whole, columns = whole.at(0, side), least(end, problem.columns) - side
-        edge, step, panels = columns & -width, self._step(), self.room
-        with counting(f, 0, problem.depth, step) as start:
-            block, depth = whole.from_depth(start), least(problem.depth - start, step)
-            self._pack(panels, block.right, (start, side), (depth, columns))
-            is_last = (start + step).compare("sge", problem.depth)
-            following = block.right.at(step, 0).unless(is_last, whole.right.at(0, columns))
-            full = pieces(edge, width)
-            ahead = _Prefetcher(following, step, columns, (last - first) * full)
-            ahead.skip_if((problem.depth * problem.columns).compare("sle", CACHED))
-            with counting(f, first, last) as unit:
-                row = unit * tiles.HEIGHT
-                strip = block._replace(right=panels).at(row, 0)
-                rows = least(problem.rows - row, tiles.HEIGHT)
-                strip = strip._replace(left=self._near(strip.left, row, depth, columns))
-                tile = tiles.full_tile(rows)
-                with counting(f, 0, full) as panel:
-                    ahead.advance((unit - first) * full + panel)
-                    tiles.multiply(tile, strip.at(0, panel * width), rows, depth)
-                with f.when(edge.compare("ne", columns).name):
-                    tiles.multiply_edge(strip.at(0, edge), rows, columns - edge, depth)
-
-    def _step(self) -> Register:
-        """The depth of a block."""
-        return even_size(self.problem.depth, self.DEPTH, 4)
-
-    def _pack(self, panels: Matrix, right: Matrix, corner: Pair, sizes: Pair) -> None:
-        pack(panels, right, *sizes)
-
-    def _near(self, left: Matrix, row: Register, depth: Register, columns: Register) -> Matrix:
-        """A strip of a transposed left operand is copied: its lines would evict each other."""
-        f, lanes = self.f, 8
-        copy = Matrix.on_stack(f, self.DEPTH * lanes, 1, lanes)
-        pays = integer(f, left.down).compare("eq", 1)
-        pays &= integer(f, left.across).compare("sge", self.FAR_APART)
-        pays &= columns.compare("sgt", self.width)
-        pays &= (row + lanes).compare("sle", self.problem.rows)
-        with f.when(pays.name), counting(f, 0, depth) as step:
-            copy.at(0, step).store(left.at(0, step).load(lanes))
-            left.at(LINE, step).prefetch(near=False)
-        return left.unless(pays, copy)
-
-
-class Windows(Blocks):
-    """Blocks of a convolution, which hold whole channels."""
-
-    COLUMNS = 64
-    DEPTH = MOST_TAPS
-
-    def _step(self) -> Register:
-        _, down, across = self.problem.window()
-        taps: Register = down.taps * across.taps
-        channels = self.problem.depth.binary("udiv", taps)
-        return even_size(channels, integer(self.f, self.DEPTH).binary("udiv", taps), 1) * taps
-
-    def _pack(self, panels: Matrix, right: Matrix, corner: Pair, sizes: Pair) -> None:
-        pack_windows(panels, right, corner, sizes)
-
-    def _near(self, left: Matrix, row: Register, depth: Register, columns: Register) -> Matrix:
-        return left
-
-
-class _Prefetcher:
-    """Fetches a matrix into the cache in portions, one with each of some tiles."""
-
-    def __init__(self, matrix: Matrix, rows: Register, columns: Register, tiles: Register) -> None:
-        f = rows.function
-        by_columns = integer(f, matrix.down).compare("eq", 1)
-        stride = integer(f, matrix.down).replace(by_columns, matrix.across)
-        self.runs = Matrix(matrix.address, stride, 1)
-        self.count = rows.replace(by_columns, columns).replace(stride.compare("eq", 0), 0)
-        self.length = columns.replace(by_columns, rows)
-        self.portion = pieces(self.count, most(tiles, 1))
-
-    def skip_if(self, condition: Register) -> None:
-        self.count = self.count.replace(condition, 0)
-
-    def advance(self, tile: Register) -> None:
-        f, first = tile.function, tile * self.portion
+    def multiply(self, strips: Strips, piece: Piece, room: Register) -> None:
+        f, depth = piece.problem.f, piece.problem.depth
+        step = even_size(piece.columns, self.columns, width_of(f.target))
         with (
-            counting(f, first, least(first + self.portion, self.count)) as run,
-            counting(f, 0, self.length, LINE) as position,
+            counting(f, 0, piece.columns, step) as side,
+            counting(f, 0, depth, self.depth) as start,
         ):
-            self.runs.at(run, position).prefetch(near=False)
+            band, terms = piece.part(0, piece.rows, side, step), least(depth - start, self.depth)
+            is_last = (start + terms).compare("eq", depth)
+            block = band.right.at(start, 0)
+            panels = self._panels(block, room, terms, band.columns)
+            following = block.at(terms, 0).unless(is_last, band.right.at(0, step))
+            tiles = tiles_in(panels, terms, band.columns)
+            ahead = self._ahead(
+                following, panels, (terms, step), tiles * pieces(band.rows, strips.height)
+            )
+            with counting(f, 0, band.rows, strips.height) as row:
+                strip = band.part(row, strips.height, 0, band.columns)
+                earlier = strip.addend.unless(start.compare("ne", 0), strip.target)
+                fetched = ahead.address + quotient(row, strips.height) * tiles * ahead.shift
+                sizes = strip.rows, strip.columns, terms
+                left, own = strip.left.at(0, start), ahead._replace(address=fetched)
+                strips.multiply(strip.target, left, panels, earlier, sizes, own)
+                with f.when(is_last.name):
+                    strip.finish()
+
+    def _panels(self, block: Matrix, room: Register, depth: Register, columns: Register) -> Panels:
+        f, panels = room.function, Panels.packed(room, depth, columns)
+        stays = block.has_adjacent_columns & (depth * block.down).compare("sle", IN_PLACE)
+        stays &= (columns & lanes_of(f.target) - 1).compare("eq", 0)
+        stays &= block.dtype is torch.float32
+        with f.when((~stays).name):
+            panels.fill(block, depth, columns)
+        return panels._replace(
+            address=room.replace(stays, block.address),
+            down=integer(f, panels.down).replace(stays, block.down),
+            spacing=integer(f, panels.spacing).replace(stays, panels.width),
+            leap=integer(f, panels.leap).replace(stays, integer(f, panels.run) * block.down),
+        )
+
+    def _ahead(
+        self, block: Matrix, panels: Panels, sizes: tuple[Register, Register], tiles: Register
+    ) -> Ahead:
+        """A block without gaps is fetched in order. Otherwise each tile fetches a line from each of
+        its runs of adjacent elements."""
+        f, (depth, columns), size = tiles.function, sizes, block.dtype.itemsize
+        stride = integer(f, block.down).replace(self.is_along, block.across) * size
+        length = columns.replace(self.is_along, depth) * size
+        dense = Ahead.along(block.address, depth * columns * size, panels, tiles)
+        has_gaps = stride.compare("sgt", length)
+        pace = integer(f, dense.pace).replace(has_gaps, stride)
+        shift = integer(f, dense.shift).replace(has_gaps, pieces(length, tiles))
+        return Ahead(block.address, pace, shift)

@@ -1,25 +1,24 @@
-"""A product's sizes and matrices as values of LLVM IR."""
+"""Counts and matrices as values of LLVM IR, and functions that take them."""
 
 from __future__ import annotations
 
-import itertools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from emberjit.backends.cpu import accesses
-from emberjit.backends.cpu.accesses import Lanes, Spot
+from emberjit.backends.cpu.accesses import Lanes, Spot, first_lanes
 from emberjit.backends.cpu.builder import Function, Module
+from emberjit.backends.cpu.casts import convert
+from emberjit.backends.cpu.instructions import NO_MEMORY, fail
 from emberjit.backends.cpu.registers import Register, splat
 from emberjit.backends.cpu.target import Target
-from emberjit.ir.products import BATCH_LOOPS, COLUMNS, DEPTH, LOOPS, ROWS, WindowAxis
 
 Count: TypeAlias = Register | int
 """An i64."""
-Pair: TypeAlias = tuple[Register, Register]
-"""Of rows and of columns."""
 
 LINE = 16  # floats in a cache line
 
@@ -40,20 +39,42 @@ def most(x: Register, other: Count) -> Register:
     return x.intrinsic("smax", other)
 
 
+def quotient(total: Register, size: Count) -> Register:
+    return total.binary("udiv", size)
+
+
 def pieces(total: Register, size: Count) -> Register:
     """How many pieces of a size cover the total."""
-    return (total + size - 1).binary("udiv", size)
+    return quotient(total + size - 1, size)
 
 
-def even_size(total: Register, limit: Count, multiple: int) -> Register:
+def rounded_up(total: Register, multiple: Count) -> Register:
+    return pieces(total, multiple) * multiple
+
+
+def even_size(total: Register, limit: Count, multiple: Count) -> Register:
     """The size of the fewest, nearly equal pieces within a limit that is itself a multiple."""
-    return pieces(pieces(total, pieces(total, limit)), multiple) * multiple
+    return rounded_up(pieces(total, pieces(total, limit)), multiple)
 
 
 @contextmanager
 def counting(f: Function, start: Count, stop: Count, step: Count = 1) -> Iterator[Register]:
     with f.loop(*(integer(f, bound).name for bound in (start, stop, step))) as loop:  # type: ignore[arg-type]
         yield integer(f, loop.index)
+
+
+def spread(x: Register, lanes: int) -> Register:
+    """A scalar in every lane."""
+    return Register(x.function, x.dtype, lanes, splat(x.function, x.dtype, lanes, x.name))
+
+
+def lane_numbers(f: Function, lanes: int) -> Register:
+    return convert(Register(f, torch.int64, lanes, accesses.ramp(f, lanes, 1)), torch.int32)
+
+
+def lanes_below(count: Register, lanes: int) -> str | None:
+    """A mask. The count is not negative."""
+    return first_lanes(count.function, lanes, least(count, lanes).name).mask
 
 
 def shuffle(first: Register, second: Register, order: Sequence[int]) -> Register:
@@ -77,55 +98,95 @@ def zeros(f: Function, lanes: int) -> Register:
     return Register(f, torch.float32, lanes, "zeroinitializer")
 
 
+def pointer_to(address: Register) -> str:
+    return address.function.emit(f"inttoptr {address.typed} to ptr")
+
+
+def address_of(f: Function, pointer: str) -> Register:
+    return integer(f, f.emit(f"ptrtoint ptr {pointer} to i64"))
+
+
+def prefetch(address: Register, *, near: bool = False) -> None:
+    """Into the first level of cache if `near`, else into the second."""
+    hints = [("i32", "0"), ("i32", "3" if near else "2"), ("i32", "1")]
+    address.function.call("void", "llvm.prefetch.p0", [("ptr", pointer_to(address)), *hints])
+
+
 class Matrix(NamedTuple):
-    """The address of a first element, and how many floats lie between rows and between columns."""
+    """The address of a first element, and how many lie between rows and between columns.
+
+    Elements are loaded as float32. A bool is a mask of attention: 0 if true, else minus infinity.
+    """
 
     address: Register
     down: Count
-    across: Count
+    across: Count = 1
+    dtype: torch.dtype = torch.float32
 
     @staticmethod
     def on_stack(f: Function, floats: int, down: Count, across: Count = 1) -> Matrix:
-        address = f.emit(f"ptrtoint ptr {f.alloca('float', floats)} to i64")
-        return Matrix(integer(f, address), down, across)
+        return Matrix(address_of(f, f.alloca("float", floats)), down, across)
 
     def at(self, row: Count, column: Count) -> Matrix:
         """The part that starts at an element."""
-        address = self.address
+        address, size = self.address, self.dtype.itemsize
         for count, stride in (row, self.down), (column, self.across):
             if isinstance(count, int) and isinstance(stride, int):
-                address = address + 4 * count * stride if count * stride else address
+                address = address + size * count * stride if count * stride else address
             elif count != 0 and stride != 0:
-                address += integer(address.function, count) * stride * 4
-        return Matrix(address, self.down, self.across)
+                address += integer(address.function, count) * stride * size
+        return self._replace(address=address)
+
+    @property
+    def flipped(self) -> Matrix:
+        return self._replace(down=self.across, across=self.down)
+
+    @property
+    def has_adjacent_columns(self) -> Register:
+        return integer(self.address.function, self.across).compare("eq", 1)
 
     def unless(self, condition: Register, other: Matrix) -> Matrix:
         f = self.address.function
         address, down, across = (
-            integer(f, mine).replace(condition, theirs) for mine, theirs in zip(self, other)
+            integer(f, mine).replace(condition, theirs) for mine, theirs in zip(self[:3], other[:3])
         )
-        return Matrix(address, down, across)
-
-    @property
-    def pointer(self) -> str:
-        return self.address.function.emit(f"inttoptr {self.address.typed} to ptr")
+        return Matrix(address, down, across, self.dtype)
 
     def load(self, lanes: int, mask: str | None = None) -> Register:
-        """Adjacent floats. Those that the mask leaves out are zero."""
+        """Adjacent elements. Those that the mask leaves out are zero, or false."""
         f = self.address.function
-        return accesses.load(f, torch.float32, Lanes(lanes, mask), Spot(self.pointer, 1))
+        loaded = accesses.load(f, self.dtype, Lanes(lanes, mask), Spot(pointer_to(self.address), 1))
+        if self.dtype is torch.bool:
+            return zeros(f, lanes).like(-math.inf).replace(loaded, 0.0)
+        return convert(loaded, torch.float32)
 
     def broadcast(self, lanes: int) -> Register:
-        f = self.address.function
-        return Register(f, torch.float32, lanes, splat(f, torch.float32, lanes, self.load(1).name))
+        return spread(self.load(1), lanes)
 
     def store(self, value: Register, mask: str | None = None) -> None:
-        accesses.store(value, Lanes(value.lanes, mask), Spot(self.pointer, 1))
+        accesses.store(value, Lanes(value.lanes, mask), Spot(pointer_to(self.address), 1))
 
-    def prefetch(self, *, near: bool) -> None:
-        """Into the first level of cache if `near`, else into the second."""
-        hints = [("i32", "0"), ("i32", "3" if near else "2"), ("i32", "1")]
-        self.address.function.call("void", "llvm.prefetch.p0", [("ptr", self.pointer), *hints])
+
+def no_addend(f: Function) -> Matrix:
+    """Zeros, as many as any tile is wide."""
+    f.module.declare("@product.zeros = internal constant [64 x float] zeroinitializer, align 64")
+    return Matrix(address_of(f, "@product.zeros"), 0, 0)
+
+
+@contextmanager
+def on_heap(floats: Register) -> Iterator[Register]:
+    """The address of room that starts a cache line, without which the function returns.
+
+    A thread's stack may be too small for it.
+    """
+    f, line = floats.function, 4 * LINE
+    pointer = f.call("ptr", "malloc", [("i64", (floats * 4 + line).name)])
+    address = address_of(f, pointer)
+    with f.when(address.compare("eq", 0).name, unlikely=True):
+        fail(f, NO_MEMORY)
+        f.ret()
+    yield (address + line) & -line
+    f.call("void", "free", [("ptr", pointer)])
 
 
 def routine(module: Module, name: str, count: int) -> tuple[Function, list[Register]]:
@@ -145,80 +206,3 @@ def from_table(index: Register, name: str, functions: Sequence[str]) -> str:
     entries = ", ".join(f"ptr @{function}" for function in functions)
     f.module.declare(f"@{name} = internal constant [{len(functions)} x ptr] [{entries}]")
     return f.emit(f"load ptr, ptr {f.emit(f'getelementptr ptr, ptr @{name}, {index.typed}')}")
-
-
-def no_addend(f: Function) -> Matrix:
-    """Zeros, as many as any tile is wide."""
-    f.module.declare("@product.zeros = internal constant [64 x float] zeroinitializer, align 64")
-    return Matrix(integer(f, f.emit("ptrtoint ptr @product.zeros to i64")), 0, 0)
-
-
-class Operands(NamedTuple):
-    """The matrices of one product of a batch, or of a part of it."""
-
-    target: Matrix
-    left: Matrix
-    right: Matrix
-    addend: Matrix
-
-    def at(self, row: Count, column: Count) -> Operands:
-        target, left, right, addend = self
-        return Operands(
-            target.at(row, column), left.at(row, 0), right.at(0, column), addend.at(row, column)
-        )
-
-    def from_depth(self, start: Register) -> Operands:
-        """A later part of the sum, which adds to what the earlier ones left in the target."""
-        target, left, right, addend = self
-        addend = addend.unless(start.compare("ne", 0), target)
-        return Operands(target, left.at(0, start), right.at(start, 0), addend)
-
-
-class Problem:
-    """What `%block` holds, as `ir.products` lays it out."""
-
-    def __init__(self, f: Function) -> None:
-        self.f = f
-        self.rows, self.columns, self.depth = map(self._slot, (ROWS, COLUMNS, DEPTH))
-
-    def batches(self) -> Register:
-        total = self._slot(0)
-        for loop in range(1, BATCH_LOOPS):
-            total *= self._slot(loop)
-        return total
-
-    def operands(self, batch: Register | None = None) -> Operands:
-        """Those of the first product by default."""
-        counters: dict[int, Register] = {}
-        if batch is not None:
-            for loop in reversed(range(1, BATCH_LOOPS)):
-                extent = self._slot(loop)
-                counters[loop], batch = batch.binary("urem", extent), batch.binary("udiv", extent)
-            counters[0] = batch
-
-        def matrix(number: int, down: int, across: int | None) -> Matrix:
-            first = LOOPS + number * (2 + LOOPS)
-            offset = self._slot(first + 1)
-            for loop, counter in counters.items():
-                offset += counter * self._slot(first + 2 + loop)
-            step = 1 if across is None else self._slot(first + 2 + across)
-            return Matrix(self._slot(first) + offset * 4, self._slot(first + 2 + down), step)
-
-        addend = matrix(3, ROWS, None)
-        addend = addend.unless(addend.address.compare("eq", 0), no_addend(self.f))
-        return Operands(
-            matrix(0, ROWS, None), matrix(1, ROWS, DEPTH), matrix(2, DEPTH, COLUMNS), addend
-        )
-
-    def window(self) -> tuple[Register, Any, Any]:
-        """Of a convolution: the stride between channels, and each `WindowAxis`, in registers."""
-        slots = map(self._slot, itertools.count(LOOPS + 4 * (2 + LOOPS)))
-
-        def axis() -> Any:
-            return WindowAxis._make(itertools.islice(slots, len(WindowAxis._fields)))
-
-        return next(slots), axis(), axis()
-
-    def _slot(self, number: int) -> Register:
-        pointer = self.f.emit(f"getelementptr i64, ptr %block, i64 {number}")
-        return integer(self.f, self.f.emit(f"load i64, ptr {pointer}"))

@@ -1,4 +1,4 @@
-"""Attention as products and a softmax, against torch's fused kernel."""
+"""Attention against torch's fused kernel."""
 
 import math
 import random
@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from planning import Compiled, agree
+from planning import Compiled, agree, tilings
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import emberjit
@@ -47,6 +47,40 @@ def test_random_attention(seed):
     lowered(attention(**options), *args, symbolic=seed % 3 == 0)
 
 
+@pytest.mark.parametrize("target", tilings(), ids=str)
+def test_many_blocks_of_queries_and_keys(target):
+    torch.manual_seed(0)
+    for queries, keys, width in (101, 101, 20), (50, 333, 3), (160, 150, 64), (2, 170, 33):
+        args = heads(1, 2, queries, width), heads(1, 2, keys, width), heads(1, 2, keys, width)
+        visible = torch.rand(queries, keys) < 0.5
+        visible[0], visible[1, :-1] = False, False
+        for mask in [visible], [torch.randn(1, 1, 1, keys)], [torch.randn(keys, queries).t()]:
+            lowered(attention(), *args, *mask, target=target)
+        lowered(attention(is_causal=True), *args, target=target)
+
+
+def test_long_attention_is_one_kernel_with_no_scores_in_memory():
+    args = [heads(1, 1, 20, 4) for _ in range(3)]
+    compiled = lowered(attention(is_causal=True), *args, launches=1, symbolic=True)
+    assert len(compiled.plan.steps) == 2  # the result, and the call
+    query, key, value = (heads(1, 1, 1500, 4) for _ in range(3))
+    compiled.check(query, key, value)
+    value[0, 0, 700, 1], value[0, 0, 1499, 2], key[0, 0, 1200, 0] = math.nan, math.inf, math.nan
+    compiled.check(query, key, value)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("queries", [1, 21])
+def test_half_precision(dtype, queries):
+    torch.manual_seed(0)
+    args = [heads(2, *own, 24).to(dtype) for own in [(4, queries), (2, 37), (2, 37)]]
+    for mask in [], [torch.rand(queries, 37) < 0.7], [torch.randn(2, 1, 1, 37).to(dtype)]:
+        function = attention(enable_gqa=True)
+        ours = lowered(function, *args, *mask)(*args, *mask)
+        exact = function(*(x.float() if x.is_floating_point() else x for x in (*args, *mask)))
+        assert (ours - exact).norm() < 1.1 * (function(*args, *mask) - exact).norm()
+
+
 def test_special_values():
     query, key, value = (heads(1, 2, 20, 8) for _ in range(3))
     mask = torch.rand(20, 20) < 0.5
@@ -58,24 +92,22 @@ def test_special_values():
     lowered(attention(), query, key, value, torch.full((20, 20), torch.finfo().min))
 
 
-def test_a_growing_cache_needs_one_plan_until_it_is_long():
+def test_a_growing_cache_needs_one_plan():
     def arguments(length):
         return heads(1, 6, 1, 8), heads(1, 2, length, 8), heads(1, 2, length, 8)
 
     compiled = lowered(attention(enable_gqa=True), *arguments(11), symbolic=True)
     compiled.check(*arguments(300))
-    endless = torch.empty(1, 400_000, 2, 8).transpose(1, 2)
-    assert not compiled.fits(heads(1, 6, 1, 8), endless, endless)
 
 
 def test_what_stays_with_torch():
-    x, long = heads(1, 2, 9, 8), heads(1, 1, 600, 4)
+    x = heads(1, 2, 9, 8)
     for function, args in [
         (attention(), [x[0]] * 3),
         (attention(), [x.double()] * 3),
         (attention(), [x, x, x[..., :4]]),
         (attention(dropout_p=0.5), [x] * 3),
-        (attention(is_causal=True), [long] * 3),
+        (attention(), [x.half()] * 3 + [torch.zeros(9, 9)]),
     ]:
         assert Compiled(function, *args).torch_calls == ["scaled_dot_product_attention"]
 
@@ -83,7 +115,7 @@ def test_what_stays_with_torch():
 def test_the_choice_of_torchs_kernel_is_followed(check):
     x = heads(2, 3, 9, 8)
     jitted = check(attention(), x, x, x)
-    assert emberjit.stats(jitted).kernels == 2
+    assert emberjit.stats(jitted).kernels == 1
     with sdpa_kernel(SDPBackend.MATH):
         for _ in range(3):
             assert jitted(x, x, x).stride() == attention()(x, x, x).stride() != x.stride()
