@@ -80,10 +80,10 @@ STARTS = {
     "nn.multi_margin_loss": [SQUARE, ints(3), 1, 1.0, reals(3), 1],
     "nn.nll_loss2d": [IMAGE, ints(2, 4, 4), reals(2), 1, -100],
     **dict.fromkeys(["torch.rnn_relu", "torch.rnn_tanh"], recurrent(1, reals(1, 2, 2))),
-    **dict.fromkeys(["torch.cross", "linalg.cross"], [SQUARE, SQUARE]),
-    **dict.fromkeys(["torch.masked_fill", "Tensor.masked_fill_"], [SQUARE, MASK, 1.0]),
-    **dict.fromkeys(["torch.masked_scatter", "Tensor.masked_scatter_"], [SQUARE, MASK, SQUARE]),
-    **dict.fromkeys(["nn.reflection_pad3d", "nn.replication_pad3d"], [IMAGE, [1] * 6]),
+    **{name: [SQUARE, SQUARE] for name in ("torch.cross", "linalg.cross")},
+    **{name: [SQUARE, MASK, 1.0] for name in ("torch.masked_fill", "Tensor.masked_fill_")},
+    **{name: [SQUARE, MASK, SQUARE] for name in ("torch.masked_scatter", "Tensor.masked_scatter_")},
+    **{name: [IMAGE, [1] * 6] for name in ("nn.reflection_pad3d", "nn.replication_pad3d")},
     "torch.masked_select": [SQUARE, MASK],
 }
 

@@ -44,9 +44,7 @@ def objects(seed):
 def with_document(entries, document, path, label="checkpoint 1"):
     """A file with good checksums, written from the format's description alone."""
     text = torch.frombuffer(bytearray(json.dumps(document).encode()), dtype=torch.uint8)
-    data = safetensors.torch.save(
-        entries | {"emberjit.document": text}, {"emberjit": label}
-    )
+    data = safetensors.torch.save(entries | {"emberjit.document": text}, {"emberjit": label})
     start = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:start])
     del header["__metadata__"]

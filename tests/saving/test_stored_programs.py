@@ -67,7 +67,7 @@ def test_errors_name_the_originals_line(tmp_path):
     path("torch.mm", path.argument("x"), path.argument("x"), line="net.py:3")
     loaded = reloaded(tmp_path, bundle(path.end(Raise("KeyError", ("gone",), "net.py:4"))))
     for _ in range(CALLS):
-        with pytest.raises(RuntimeError, match="saved from net.py:3"):
+        with pytest.raises(RuntimeError, match=r"saved from net\.py:3"):
             loaded(torch.ones(2))
         with pytest.raises(KeyError, match=r"(?s)gone.*saved from net.py:4"):
             loaded(torch.eye(2))
@@ -153,7 +153,7 @@ def test_load_moves_the_state_and_every_spelling_of_the_device(tmp_path, saved_o
 
 def test_a_change_of_dtype_or_of_mode_is_not_silent(tmp_path):
     loaded = reloaded(tmp_path, linear())
-    with pytest.raises(TypeError, match="cannot change from torch.float32 to torch.float16"):
+    with pytest.raises(TypeError, match=r"cannot change from torch\.float32 to torch\.float16"):
         loaded.half()
     assert loaded.layer.weight.dtype is torch.float32
     with pytest.warns(UserWarning, match="saved in training mode"):

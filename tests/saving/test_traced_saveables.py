@@ -142,7 +142,7 @@ def test_tracing_changes_no_state():
     [
         lambda name, field: name + "/" + field,
         lambda name, field: f"{field!r}:{name!s:>12}",
-        lambda name, field: "{}.{part}".format(name, part=field),
+        lambda name, field: "{}.{part}".format(name, part=field),  # noqa: UP032
         lambda name, field: "%s_%s" % (name, field),  # noqa: UP031
         lambda name, field: "/".join([name, field]),
     ],

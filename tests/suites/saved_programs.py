@@ -177,7 +177,9 @@ def transformers_models():
         model, examples = architecture.build(), [architecture.inputs(n) for n in (False, True)]
         with torch.no_grad():
             if loaded := trial.round_trip(emberjit.jit(model), examples):
-                trial.agrees(model, loaded, (), examples[1], is_example=architecture.family != "experts")
+                trial.agrees(
+                    model, loaded, (), examples[1], is_example=architecture.family != "experts"
+                )
                 for rows in slice(1), slice(1, 3):
                     inputs = {name: one[rows] for name, one in architecture.inputs(True).items()}
                     with emberjit.disable():

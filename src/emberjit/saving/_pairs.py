@@ -90,7 +90,9 @@ class Attribute:
 
     def _check(self, tensors: Sequence[Any], count: int) -> None:
         if count != len(self.wanted):
-            raise RuntimeError(f"{self.label} had {len(self.wanted)} specs when traced, not {count}")
+            raise RuntimeError(
+                f"{self.label} had {len(self.wanted)} specs when traced, not {count}"
+            )
         if len(tensors) != count:
             raise ValueError(f"{self.label} is restored from {count} tensors, not {len(tensors)}")
         for tensor, (name, dtype, rank, shape) in zip(tensors, self.wanted):

@@ -181,9 +181,7 @@ class Body:
         is_in_lanes = 0 <= self.axis < len(position.strides)
         return self.arguments[position.strides[self.axis]] if is_in_lanes else 0
 
-    def spot(
-        self, position: Position, dtype: torch.dtype, further: Register | None = None
-    ) -> Spot:
+    def spot(self, position: Position, dtype: torch.dtype, further: Register | None = None) -> Spot:
         assert position.base is not None
         offset, offsets = self._offset(position), None
         if further is not None and further.lanes == 1:

@@ -13,7 +13,9 @@ from emberjit.backends.cpu.integers import Integer
 from emberjit.ir import terms
 from emberjit.ir.loops import Extent, Kernel, Pass
 
-LONG_WORK = 1 << 22  # the cost, summed over elements, that repays compiling loops four times as wide
+LONG_WORK = (
+    1 << 22
+)  # the cost, summed over elements, that repays compiling loops four times as wide
 TILE = 2048  # elements
 
 _COSTS = dict.fromkeys(terms.APPROXIMATE, 16) | {"div": 3, "sqrt": 4, "constant": 0, "store": 2}
@@ -52,7 +54,8 @@ class Layout:
             self.tile = max(1, TILE // (length * wide)) * wide
             if self.partner is not None:
                 self.tile = max(wide, int(__import__("os").environ.get("W", transposes.WIDTH)))
-                if "ORD" in __import__("os").environ: self.order.append(self.order.pop(self.partner))
+                if "ORD" in __import__("os").environ:
+                    self.order.append(self.order.pop(self.partner))
                 rounded = integers.add(f, self.rows[self.partner], transposes.HEIGHT - 1)
                 self.counts[self.partner] = integers.divide(f, rounded, transposes.HEIGHT)
             rounded = integers.add(f, self.rows[-1], self.tile - 1)
@@ -100,5 +103,3 @@ class Layout:
     def _product(self, factors: Iterable[Integer]) -> Integer:
         one: Integer = 1
         return functools.reduce(functools.partial(integers.multiply, self.f), factors, one)
-
-

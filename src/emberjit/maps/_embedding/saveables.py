@@ -45,7 +45,9 @@ class TableSaveable(StateSaveable):
 def dump(embedding: Any, key: str) -> torch.Tensor:
     """The weight itself, or a copy of another part."""
     with embedding._table.lock:
-        part: torch.Tensor = embedding.weight if key == "weight" else embedding._table.dump([key])[key]
+        part: torch.Tensor = (
+            embedding.weight if key == "weight" else embedding._table.dump([key])[key]
+        )
     return part
 
 

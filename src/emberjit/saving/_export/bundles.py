@@ -35,7 +35,7 @@ def export(compiled: Any, examples: Any) -> tuple[Bundle, list[tuple[Location | 
 
 
 def bundle_of(function: Any, role: str, example: tuple[Any, ...]) -> Bundle:
-    """Of a function that is not jitted. All its branches must be known, since nobody can add any."""
+    """Of a function that is not jitted. All its branches must be known: nobody can add any."""
     exporter, unrecorded = Exporter(None), Recordings(role, None, strict=False)
     try:
         exporter.add("forward", rehearse(Target(function, ()), unrecorded, samples_from([example])))

@@ -15,7 +15,13 @@ from emberjit.saving._export.choices import Choices
 from emberjit.saving._export.entries import Signature
 from emberjit.saving._export.refusals import Refusal
 from emberjit.saving._export.rehearsal import Origins, Rehearsal, Target, Unstorable
-from emberjit.saving._export.samples import Sample, made_up, try_other_sizes, without_prefix
+from emberjit.saving._export.samples import (
+    Sample,
+    made_up,
+    separated,
+    try_other_sizes,
+    without_prefix,
+)
 
 
 def target_of(compiled: Any) -> Target:
@@ -91,6 +97,7 @@ def rehearse(
             samples.append(sample)
             redone.add(call)
     refused = obstacle
+    samples += [one for one in map(separated, samples) if one and explore(one)]
     for sample in hopes:
         explore(sample)
     for sample in samples:

@@ -184,7 +184,11 @@ class Rehearsal(Recordings):
         self._journal.close()
         for replay in self.replays:
             replay.run = None
-        dispatcher.entry, dispatcher.sites, dispatcher.replays = self.entry, self.sites, self.replays
+        dispatcher.entry, dispatcher.sites, dispatcher.replays = (
+            self.entry,
+            self.sites,
+            self.replays,
+        )
 
     def site(self, snapshot: Snapshot) -> Site:
         if snapshot not in self.sites:

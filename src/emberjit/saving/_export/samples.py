@@ -117,6 +117,22 @@ def made_up(sketch: Sketch) -> Sample | None:
     return _sample(sketch, None, make)
 
 
+def separated(sample: Sample) -> Sample | None:
+    """If it has one tensor in two places, as in `(x, x)`: the same with a copy in each."""
+    sketch = sample.sketch()
+    blanks = [*_blanks_in(sketch.args), *_blanks_in(sketch.keywords)]
+    if len(set(blanks)) == len(blanks):
+        return None
+
+    def make(blank: Blank, original: Any) -> Any:
+        if blank.device is None:
+            return original.copy()
+        return original.detach().clone().requires_grad_(blank.requires_grad)
+
+    args, keywords = (_build(*pair, make) for pair in zip((sketch.args, sketch.keywords), sample))
+    return Sample(args, keywords, sample.grad)
+
+
 def _larger(axis: int | None) -> int:
     return _LARGER[(axis or 0) % len(_LARGER)]
 

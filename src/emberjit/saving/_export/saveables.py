@@ -54,7 +54,9 @@ def _trace(attribute: Attribute) -> _Traced | None:
         if not (saved := save.rehearsal.result):
             return None
         attribute.wanted = tuple(_wanted(attribute, one) for one in saved)
-        tensors = tuple(None if one.tensor is None else one.tensor.detach().clone() for one in saved)
+        tensors = tuple(
+            None if one.tensor is None else one.tensor.detach().clone() for one in saved
+        )
         return _Traced(save, _rehearse(Attribute.restore, attribute, tensors, emptied(tensors)))
 
 

@@ -286,7 +286,11 @@ class Steps:
 
     def _note_comparison(self, guard: Step, name: str, operands: Sequence[Any]) -> None:
         deciding = [one for one in operands if type(one) is Runtime and _decides(one)]
-        if deciding and name in ("eq", "same") and any(type(one) is not Runtime for one in operands):
+        if (
+            deciding
+            and name in ("eq", "same")
+            and any(type(one) is not Runtime for one in operands)
+        ):
             self.code.pinned.append((deciding[0], guard.location))
         elif deciding:
             self.branches.append((guard.location, self.code.pure(name, *operands).label or name))

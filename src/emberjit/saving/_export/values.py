@@ -20,9 +20,9 @@ class Runtime:
 
     `kind` is what the operation of that name would give, if known. `label` names it in messages.
     An `argument` is part of the call's arguments, `data` came from tensors' elements or from
-    state, a `counter` was known until its loop was closed, and a `measure` came from sizes or types.
-    `attributes` is a tensor's `__dict__`, and `extents` has what is known of each of its sizes:
-    0, 1, or 2 for more.
+    state, a `counter` was known until its loop was closed, and a `measure` came from sizes or
+    types. `attributes` is a tensor's `__dict__`, and `extents` has what is known of each of its
+    sizes: 0, 1, or 2 for more.
     """
 
     kind: str | None = None

@@ -12,6 +12,7 @@ import torch
 
 from emberjit.saving._programs import objects, records
 from emberjit.saving._programs.gradients import refuse_gradient
+from emberjit.saving._programs.refusals import UnrecordedError
 
 HIDDEN_FRAMES = True
 
@@ -99,7 +100,7 @@ def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     if not (isinstance(tensor, torch.Tensor) and isinstance(data, torch.Tensor)):
         raise TypeError("only a tensor can be the `data` of a tensor")
     if (tensor.shape, tensor.dtype, tensor.device) != (data.shape, data.dtype, data.device):
-        raise ValueError("in a saved program, new `data` must keep the shape, dtype and device")
+        raise UnrecordedError("a saved program's new `data` must keep the shape, dtype and device")
     tensor.data = data
 
 

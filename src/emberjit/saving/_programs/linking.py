@@ -181,7 +181,9 @@ class _Chain:
         spellings = (home.type, str(home), torch.device(home.type))
 
         def plainly(operand: Operand) -> Operand:
-            return home if type(operand) in (str, torch.device) and operand in spellings else operand
+            return (
+                home if type(operand) in (str, torch.device) and operand in spellings else operand
+            )
 
         if step.operation == "Tensor.cuda" and home.type == "cuda" and len(step.args) == 1:
             if "device" not in step.keywords:
