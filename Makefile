@@ -23,10 +23,11 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: test-examples test-python-programs test-architectures test-keras test-libraries
 .PHONY: test-opinfo test-modules test-tensor-programs test-tensorflow
-.PHONY: test-nvrtc test-shim test-endurance
+.PHONY: test-nvrtc test-shim test-simulated test-cuda
+.PHONY: test-endurance test-frameworks test-install test-saving
 .PHONY: test-gradients test-gradient-programs
 .PHONY: test test-cpython test-pythons test-all demo lint conformance setup
-.PHONY: bench bench-embedding bench-products
+.PHONY: bench bench-embedding bench-products bench-rivals
 
 # Each worker keeps all of torch's threads, which must not spin while another worker needs the core.
 test: export COLLECTED_KERNELS := $(KERNELS)
@@ -46,6 +47,36 @@ test-shim: setup
 	$(BIN)/python -m hosted suites.opinfo --samples 1 $(ARGS)
 	$(BIN)/python -m hosted --as-if-large suites.tensor_programs --count 500
 	$(BIN)/python -m hosted suites.gradient_programs --count 200
+
+# The tests that need a GPU, on two that are simulated in host memory.
+test-simulated: setup
+	PYTHONPATH=tests/cuda $(BIN)/python -m pytest -p simulated \
+		$(patsubst %,tests/cuda/test_cuda_%.py,segments graphs state troubles) $(ARGS)
+
+# On a GPU, in an environment with torch's CUDA build: its own tests, then the tensor suites.
+test-cuda: export PYTHONPATH := tests:tests/cuda
+test-cuda: setup
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
+	$(BIN)/python -m pytest tests/cuda
+	$(BIN)/python -m on_gpu $(ARGS)
+	$(BIN)/python -m on_gpu --graphs $(ARGS)
+
+# Saves and loads generated programs and others' models, fuzzes both readers, and kills a run.
+test-saving: export PYTHONPATH := tests:tests/saving
+test-saving: setup
+	$(BIN)/python -m suites.saved_programs $(ARGS)
+	$(BIN)/python -m checkpoint_fuzzing
+	$(BIN)/python -m program_fuzzing
+	$(BIN)/python -m bad_arguments
+	$(BIN)/python -m killed_runs
+
+# A wheel, a git URL and the oldest dependencies, in a new environment; ARGS=wheel runs one.
+test-install:
+	$(PYTHON) tests/suites/installing.py --torch $(TORCH) $(ARGS)
+
+# transformers' pipelines, sentence-transformers, Lightning and a notebook.
+test-frameworks: $(VENV)/frameworks.stamp
+	$(BIN)/python -m pytest tests/suites/frameworks.py $(ARGS)
 
 # A million calls, 1,000 functions and a tensor of over 2^31 elements, which needs 7 GB.
 test-endurance: setup
@@ -132,6 +163,11 @@ bench: $(VENV)/bench.stamp
 bench-products: setup
 	$(BIN)/python benchmarks/products.py
 
+# MiniLM beside ONNX Runtime, and the NumPy programs beside JAX and Numba.
+bench-rivals: $(VENV)/rivals.stamp
+	$(BIN)/python benchmarks/onnx_rival.py
+	$(BIN)/python benchmarks/numpy_rivals.py
+
 # DynamicEmbedding beside TensorFlow's DenseHashTable and nn.Embedding.
 bench-embedding: $(TENSORFLOW_VENV)/tensorflow.stamp
 	$(TENSORFLOW_VENV)/bin/python benchmarks/embedding_tables.py $(ARGS)
@@ -147,8 +183,8 @@ $(VENV)/dev.stamp: pyproject.toml
 	$(BIN)/python -m compileall -q src
 	touch $@
 
-$(VENV)/bench.stamp: $(VENV)/dev.stamp
-	$(INSTALL) --editable '.[bench]'
+$(VENV)/bench.stamp $(VENV)/frameworks.stamp $(VENV)/rivals.stamp: $(VENV)/%.stamp: $(VENV)/dev.stamp
+	$(INSTALL) --editable '.[$*]'
 	touch $@
 
 # torchrec asks for the CUDA build of fbgemm, so it is installed without its requirements.

@@ -34,7 +34,7 @@ LOADS = {
 
 
 class Encoder(torch.nn.Module):
-    """It returns a tensor, since `torch.export.load` needs transformers for that library's class."""
+    """It returns a tensor: for a class of transformers', `torch.export.load` would need that."""
 
     def __init__(self):
         super().__init__()
@@ -62,7 +62,9 @@ def main():
         emberjit.save(emberjit.jit(model), paths[1], examples=[example])
         rounds = [[seconds_for(path) for path in paths] for _ in range(repeats)]
     theirs, ours = map(statistics.median, zip(*rounds))
-    print(f"torch.export.load {theirs:.2f} s, emberjit.load {ours:.2f} s: {theirs / ours:.1f} times")
+    print(
+        f"torch.export.load {theirs:.2f} s, emberjit.load {ours:.2f} s: {theirs / ours:.1f} times"
+    )
 
 
 if __name__ == "__main__":

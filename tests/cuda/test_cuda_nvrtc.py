@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from planning import Compiled
 from test_cuda_kernels import chain, planning_for_the_shim
 
-from emberjit.backends.cuda import nvrtc
+from emberjit.backends.cuda import copies, nvrtc, tables
 from emberjit.backends.cuda.kernels import module_source, render
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
@@ -56,6 +56,12 @@ def test_gpus_that_nvrtc_does_not_know():
     assert b".entry " + render(kernels[0]).name.encode() in ptx and ptx.endswith(b"\0")
     with pytest.raises(nvrtc.CompileError, match=r"no longer compiles for compute capability 3\.5"):
         nvrtc.compile_kernels(kernels, (3, 5))
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
+def test_the_kernels_that_are_written_out(capability):
+    assert b"ember_table_pool" in nvrtc.compile_source(tables.source(), capability)
+    assert b"ember_copy" in nvrtc.compile_source(copies.SOURCE, capability)
 
 
 def test_an_error_has_the_log():

@@ -1,4 +1,4 @@
-"""What happens when something is missing or goes wrong. `make test-simulated` runs these too."""
+"""What happens on a GPU when something is missing or goes wrong."""
 
 import os
 import subprocess

@@ -20,7 +20,7 @@ from emberjit.maps._embedding import module, weights
 def rows_by(request, monkeypatch):
     """Rows on another device are read and written by torch's calls."""
     if request.param == "torch":
-        monkeypatch.setattr(weights, "has_kernels", lambda weight: False)
+        monkeypatch.setattr(weights, "kernels_of", lambda weight: None)
 
 
 def test_docstring_examples():

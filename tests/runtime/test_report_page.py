@@ -73,7 +73,7 @@ def test_each_fallback_says_what_to_change(program):
 def test_a_function_without_source_or_calls_has_a_page():
     jitted = jit(eval("lambda x: x.sin() + 1"))
     assert "Nothing is recorded yet" in explain(jitted)._repr_html_()
-    jitted(torch.ones(3))
+    jitted(torch.ones(3)), jitted(torch.ones(3))
     assert "<string>:1" in words_of(explain(jitted)._repr_html_())
 
 

@@ -74,7 +74,7 @@ def run(path, compiles):
     """Whether any call gave a result."""
     plain = emberjit.load(path)
     for runner in plain._code.runners.values():
-        runner.compiled = runner.plain
+        runner.compiled, runner.is_new = runner.plain, False
     expected = calls_of(plain)
     gives_results = not all(isinstance(one, type) for one in expected)
     if compiles and gives_results:

@@ -32,8 +32,9 @@ def address_of(array: Array) -> int:
 
 
 def torch_dtype(dtype: DType) -> torch.dtype | None:
-    """None for what a segment does not hold: complex numbers, strings, swapped bytes..."""
-    return TORCH_DTYPES.get(dtype.type) if dtype.isnative and dtype.metadata is None else None
+    """None for what a segment does not hold: complex numbers, strings, fields, swapped bytes..."""
+    is_plain = dtype.isnative and dtype.metadata is None and dtype.names is None
+    return TORCH_DTYPES.get(dtype.type) if is_plain else None
 
 
 def allocation(array: Tensor, modes: Modes) -> Call:

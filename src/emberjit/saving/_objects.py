@@ -12,9 +12,9 @@ from emberjit.ir import torch_private
 from emberjit.saving import _trees
 from emberjit.saving._capture import read_spec
 from emberjit.saving._fields import Malformed, expect
-from emberjit.saving._owners import Owned, restore_saveable, saveables_in
+from emberjit.saving._owners import Owned, saveables_in
 from emberjit.saving._plans import Attempt, Plan, Problem, Undo, fits, text_of
-from emberjit.saving._saveables import GROWTH_MARKS, SaveSpec, StateSaveable
+from emberjit.saving._saveables import GROWTH_MARKS, SaveSpec, StateSaveable, restore_saveable
 from emberjit.saving._slices import parse_slice
 from emberjit.saving._sources import tensor_text
 from emberjit.saving._trees import Node, Stored, child_key

@@ -9,7 +9,13 @@ import torch
 from torch import nn
 
 from emberjit.ir import torch_private
-from emberjit.saving._saveables import IMMUTABLE, StateSaveable, factories_of, saveables_of
+from emberjit.saving._saveables import (
+    IMMUTABLE,
+    StateSaveable,
+    factories_of,
+    restore_saveable,
+    saveables_of,
+)
 from emberjit.saving._slices import Slice, parse_slice
 
 # Tests of whether a module makes its weights later, and keeps what is loaded until then.
@@ -75,10 +81,6 @@ def extras_of(module: nn.Module, key: str) -> tuple[list[Owned], dict[str, Held]
             elif hasattr(type(value), "saveable_factories") and not isinstance(value, nn.Module):
                 owned += saveables_in(value, key, f"{prefix}{attribute}.")
     return owned, held
-
-
-def restore_saveable(saveable: Any, tensors: list[Any]) -> None:
-    saveable.restore(tensors, [None if one is None else one.shape for one in tensors])
 
 
 def deliver(module: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from emberjit.saving._saveables import (
     SaveableObject,
     SaveSpec,
     factories_of,
+    restore_saveable,
     saveables_of,
 )
 
@@ -84,7 +85,7 @@ class Attribute:
             self._check(tensors, sum([len(saveable.specs) for saveable in saveables]))
             for saveable in saveables:
                 own = list(tensors[start : start + len(saveable.specs)])
-                result = saveable.restore(own, [None if one is None else one.shape for one in own])
+                result = restore_saveable(saveable, own)
                 start += len(own)
         return result if self.is_immutable else None
 

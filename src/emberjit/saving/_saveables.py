@@ -126,6 +126,10 @@ def factories_of(owner: object) -> Mapping[str, Any]:
     return factories
 
 
+def restore_saveable(saveable: Any, tensors: list[Any]) -> Any:
+    return saveable.restore(tensors, [None if one is None else one.shape for one in tensors])
+
+
 def saveables_of(factory: Callable[..., Any], key: str) -> list[Any]:
     """What a factory makes for a checkpoint key: saveables and plain tensors, perhaps none."""
     made = factory(name=key) if callable(factory) else factory

@@ -80,8 +80,8 @@ def allocated(device):
 
 
 def reserved(device):
-    pooled = (home for home in _idle if home.device == device and home.pool is not None)
-    return allocated(device) + sum(home.size * len(_idle[home]) for home in pooled)
+    idle = (home for home in _idle if home.device == device)
+    return allocated(device) + sum(home.size * len(_idle[home]) for home in idle)
 
 
 def end_routing(device, pool):

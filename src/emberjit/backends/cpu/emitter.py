@@ -57,8 +57,8 @@ class _Emitter:
         self.streams = streams_to_prefetch(kernel, self.busiest)
 
     def emit(self, begin: Integer, end: Integer) -> None:
-        unit = self._across if self.kernel.across else self._along
-        unit = unit if self.layout.partner is None else self._in_block
+        whole = self._across if self.kernel.across else self._along
+        unit = whole if self.layout.partner is None else self._in_block
         self.body.first_row = self._coordinates(begin)
         if (begin, end) == (0, 1):
             unit(self._coordinates(0))

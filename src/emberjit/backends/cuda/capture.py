@@ -209,8 +209,8 @@ def _with_stand_ins(
         with torch.inference_mode(False):
             if root in copied:
                 offset = real.storage_offset() - values[root].storage_offset()
-                layout = memories[root].untyped_storage(), offset, real.shape, real.stride()
-                alias = real.new_empty(0).set_(*layout)
+                storage = memories[root].untyped_storage()
+                alias = real.new_empty(0).set_(storage, offset, real.shape, real.stride())
             result[number] = alias = alias.data
             if real.requires_grad and not alias.is_inference():
                 alias.requires_grad_()  # `matmul` picks its method by this, in any mode

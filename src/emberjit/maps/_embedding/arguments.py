@@ -29,13 +29,13 @@ def dense(name: str, value: object) -> torch.Tensor:
     return value
 
 
-def flat_integers(name: str, value: object) -> torch.Tensor:
-    """As kernels take them."""
+def flat_integers(name: str, value: object, gpu: torch.device | None = None) -> torch.Tensor:
+    """As kernels take them: on the CPU, unless they are on `gpu`."""
     tensor = dense(name, value)
     if tensor.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"{name} must be int64 or int32, not {tensor.dtype}")
     if tensor.dtype is not torch.int64 or not tensor.is_cpu:
-        tensor = tensor.to("cpu", torch.int64)
+        tensor = tensor.to(gpu if tensor.is_cuda and tensor.device == gpu else "cpu", torch.int64)
     flat = tensor.resolve_neg().contiguous().flatten()
     return flat if type(flat) is torch.Tensor else flat.as_subclass(torch.Tensor)
 

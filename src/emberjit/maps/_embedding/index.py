@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
 
 import torch
 
 from emberjit.backends.cpu.tables import buckets, recency
+from emberjit.maps._embedding.mirrors import Mirror
 from emberjit.maps._embedding.stretching import stretch, zeros
+
+if TYPE_CHECKING:
+    from emberjit.backends.cuda.tables import Kernels
 
 KEYS = ("ids", "rows", "free", "renewed")
 
@@ -44,12 +49,18 @@ class Index:
         # The rows of the latest generations, which spares optimizers a search of all rows.
         self._log: deque[torch.Tensor] = deque()
         self._log_cost = 0
+        self._mirror: Mirror | None = None
 
     def __len__(self) -> int:
         return self.length - self._free_count
 
     def find(self, ids: torch.Tensor) -> tuple[torch.Tensor, int]:
         return buckets.find(self._buckets, ids, self.padding_id)
+
+    def find_on_gpu(self, kernels: Kernels, ids: torch.Tensor) -> torch.Tensor:
+        if self._mirror is None or self._mirror.kernels is not kernels:
+            self._mirror = Mirror(kernels)
+        return self._mirror.find(self._buckets, ids, self.padding_id)
 
     def keys(self) -> torch.Tensor:
         return self._ids[self._taken()]
@@ -76,7 +87,7 @@ class Index:
             room = max(size, min(len(self) * _GROWTH, self.max_size or _LARGEST_COUNT))
             larger = _integers(int(room / _LOAD) + 1, buckets.WORDS)
             buckets.move(self._buckets, larger)
-            self._buckets = larger
+            self._buckets, self._mirror = larger, None
         if length > len(self._ids):
             spare = length + length // 32
             stretch(self._renewed, spare)
@@ -99,12 +110,16 @@ class Index:
         self._ids[self.length : length] = ids[reused:]
         self.length = length
         buckets.place(self._buckets, ids, rows)
+        if self._mirror is not None:
+            self._mirror.note(ids, rows, are_added=True)
         return rows
 
     def remove(self, ids: torch.Tensor) -> torch.Tensor:
         """Free the rows of those ids that have one, and give them."""
         rows = buckets.remove(self._buckets, ids)
         if len(rows):
+            if self._mirror is not None:
+                self._mirror.note(self._ids[rows], rows, are_added=False)
             if self.max_size is not None:
                 recency.forget(self._nodes, rows)
             self._free[self._free_count : self._free_count + len(rows)] = rows

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch.autograd.forward_ad import unpack_dual
 
 from emberjit.backends.cpu.tables import buckets
-from emberjit.backends.cpu.tables import rows as kernels
 from emberjit.maps._embedding import weights
 from emberjit.maps._embedding.steps import Ticket
 from emberjit.maps._embedding.table import Table
@@ -67,19 +66,15 @@ def pool(source: Source, rows: torch.Tensor, bags: Bags) -> torch.Tensor:
     bounds, mode, scales = bags
     scales_learn = scales is not None and scales.requires_grad and torch.is_grad_enabled()
     needs_rows = scales_learn or (mode == "max" and source.needs_gradient)
-    if weights.has_kernels(source.weight) and not needs_rows:
+    count, device = len(rows), source.weight.device
+    rows, bounds = rows.to(device), bounds.to(device)
+    if weights.kernels_of(source.weight) and not needs_rows:
         result: torch.Tensor = _Pool.apply(source.weight, source, rows, bounds, mode, scales)  # type: ignore[no-untyped-call]
         return result
-    count, device = len(rows), source.weight.device
     found = look_up(source, F.pad(rows, (0, 1), value=buckets.PADDING), (count + 1,))
-    positions = torch.arange(count, device="cpu").masked_fill_(rows == buckets.PADDING, count)
+    positions = torch.arange(count, device=device).masked_fill_(rows == buckets.PADDING, count)
     return F.embedding_bag(
-        positions.to(device),
-        found,
-        bounds[:-1].to(device),
-        mode=mode,
-        per_sample_weights=scales,
-        padding_idx=count,
+        positions, found, bounds[:-1], mode=mode, per_sample_weights=scales, padding_idx=count
     )
 
 
@@ -115,7 +110,8 @@ class _Pool(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.source, ctx.mode = source, mode
         ctx.save_for_backward(rows, bounds, scales)
-        return kernels.pool(weight, rows, bounds, mode, scales)
+        pooled: torch.Tensor = weights.kernels_of(weight).pool(weight, rows, bounds, mode, scales)
+        return pooled
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:

@@ -105,8 +105,8 @@ class DynamicEmbedding(nn.Module):
     @_uncompiled
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """The rows of ids of any shape, in a new last dimension."""
-        flat = arguments.flat_integers("ids", ids)
         with self._using() as weight:
+            flat = self._flat(ids, weight)
             return lookups.look_up(*self._rows_of(weight, flat), tuple(ids.shape))
 
     @_uncompiled
@@ -125,8 +125,8 @@ class DynamicEmbedding(nn.Module):
         >>> table.bag(torch.tensor([7, 8, 9]), torch.tensor([0, 2]), "sum").tolist()
         [[2.0], [1.0]]
         """
-        flat = arguments.flat_integers("ids", ids)
         with self._using() as weight:
+            flat = self._flat(ids, weight)
             bags = arguments.bags(ids, offsets, mode, per_sample_weights, weight)
             return lookups.pool(*self._rows_of(weight, flat), bags)
 
@@ -167,8 +167,8 @@ class DynamicEmbedding(nn.Module):
         >>> DynamicEmbedding(2).contains(torch.tensor([1, 2]))
         tensor([False, False])
         """
-        flat = arguments.flat_integers("ids", ids)
-        with self._using():
+        with self._using() as weight:
+            flat = arguments.flat_integers("ids", ids, weight.device)
             return (self._table.find(flat) >= 0).view(ids.shape).to(ids.device)
 
     @_uncompiled
@@ -217,6 +217,10 @@ class DynamicEmbedding(nn.Module):
                     )
                 setattr(weight, OWNER, table)
             yield weight
+
+    def _flat(self, ids: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """A lookup that may add ids needs them on the CPU, where the index decides."""
+        return arguments.flat_integers("ids", ids, None if self.training else weight.device)
 
     def _rows_of(
         self, weight: torch.Tensor, ids: torch.Tensor

@@ -67,7 +67,12 @@ class Table:
         return rows if meeting.is_alone else self.find(ids), ticket
 
     def find(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.index.find(ids)[0]
+        """The rows are where the ids are."""
+        if ids.is_cpu:
+            return self.index.find(ids)[0]
+        if (kernels := weights.gpu_kernels(ids)) is None:
+            return self.find(ids.cpu()).to(ids.device)
+        return self.index.find_on_gpu(kernels, ids)
 
     def insert(self, weight: torch.Tensor, ids: torch.Tensor, values: torch.Tensor) -> None:
         with changing_state(), self.replica.meeting(self, weight, Action.INSERT) as meeting:

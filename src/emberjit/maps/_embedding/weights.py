@@ -3,34 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from emberjit.backends.cpu.tables import rows as kernels
+from emberjit.backends.cpu.tables import rows as cpu_kernels
 from emberjit.ir import torch_private
 
+if TYPE_CHECKING:
+    from emberjit.backends.cuda.tables import Kernels
 
-def has_kernels(weight: torch.Tensor) -> bool:
-    return weight.is_cpu and weight.dtype in kernels.DTYPES and weight.is_contiguous()
+
+def gpu_kernels(tensor: torch.Tensor) -> Kernels | None:
+    if not tensor.is_cuda:
+        return None
+    from emberjit.backends.cuda import tables
+
+    return tables.kernels_for(tensor.device)
+
+
+def kernels_of(weight: torch.Tensor) -> Any:
+    """What has `gather`, `scatter` and `pool` for this weight, or None."""
+    if weight.dtype not in cpu_kernels.DTYPES or not weight.is_contiguous():
+        return None
+    return cpu_kernels if weight.is_cpu else gpu_kernels(weight)
 
 
 def read(weight: torch.Tensor, rows: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """A negative row is zeros. Autograd must be off, here and in `write`."""
-    if has_kernels(weight):
-        return kernels.gather(weight, rows, shape)
+    rows = rows.to(weight.device)
+    if kernels := kernels_of(weight):
+        found: torch.Tensor = kernels.gather(weight, rows, shape)
+        return found
     if not len(weight):
         return weight.new_zeros((*shape, weight.shape[1]))
-    rows = rows.to(weight.device).view(shape)
+    rows = rows.view(shape)
     return torch.embedding(weight, rows.clamp(min=0)).masked_fill_((rows < 0).unsqueeze(-1), 0)
 
 
 def write(weight: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:
     """Of several values for a row the last wins."""
     values = values.to(weight.device, weight.dtype).resolve_neg().contiguous()
-    if has_kernels(weight):
+    if kernels := kernels_of(weight):
         if _overlap(weight, values):
             values = values.clone()
-        kernels.scatter(weight, rows, values)
+        kernels.scatter(weight, rows.to(weight.device), values)
         torch_private.increment_versions([weight])
         return
     distinct, numbers = torch.unique(rows, return_inverse=True)

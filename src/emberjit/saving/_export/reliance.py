@@ -49,8 +49,8 @@ class Needs:
             name = _name(call)
             if name in _SQUEEZES or (call.unpacks and name not in _FIXED_COUNT):
                 measured.update(_tensors_in(call))
-            elif name in _DENSE and call.args[0] is call.results[0]:
-                self.strides |= is_written_later or call.args[0].memory in written
+            elif name in _DENSE and (result := call.results[0]) and result is call.args[0]:
+                self.strides |= is_written_later or result.memory in written
         self.sizes = bool(measured) or self.strides
         self._sized_by_data = _sized_by_data(segment)
         self.late_sizes = self.strides or not measured.isdisjoint(self._sized_by_data)

@@ -15,7 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from emberjit.ir.torch_private import FUNCTION_NAMESPACES, TENSOR_METHODS
-from emberjit.recorder.table import PURE
+from emberjit.recorder.reasons import Unmodelled
+from emberjit.recorder.table import models
+from emberjit.recorder.tracer import Tracer
+from emberjit.recorder.values import Value
 
 HIDDEN_FRAMES = True
 
@@ -66,7 +69,12 @@ def _is_numeric(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biufc" and dtype.names is None
 
 
-PURE.add(_is_numeric)
+@models(_is_numeric)
+def _(tracer: Tracer, dtype: Value) -> Value:
+    """An array in a segment has a constant for its dtype."""
+    if dtype.node is not None:
+        raise Unmodelled
+    return Value(_is_numeric(dtype.real))
 
 
 def numeric(function: Callable[..., Any]) -> Callable[..., Any]:

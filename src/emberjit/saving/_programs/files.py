@@ -84,6 +84,10 @@ def _as_tensor(array: Any) -> torch.Tensor:
     if not array.flags.writeable or any(step < 0 or step % size for step in array.strides):
         return torch.from_numpy(array.copy(order="K"))
     tensor = torch.from_numpy(array)
+    if isinstance(base, torch.Tensor):  # as when it was loaded
+        offset, rest = divmod(address_of(array) - base.untyped_storage().data_ptr(), size)
+        if base.dtype == tensor.dtype and array.size and not rest:
+            return base.as_strided(tensor.shape, tensor.stride(), offset)
     if type(base) is np.ndarray and base.dtype == array.dtype and base.flags.forc and array.size:
         offset, rest = divmod(address_of(array) - address_of(base), size)
         if base.flags.writeable and not rest:

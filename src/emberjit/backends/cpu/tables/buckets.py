@@ -27,13 +27,13 @@ MOST_ROWS = (1 << 31) - 2
 
 _GRAIN, _BATCH = 4096, 512
 # Nobody who supplies ids can choose ones that share a bucket.
-_SALT = secrets.randbits(63)
+SALT = secrets.randbits(63)
 
 
 def find(buckets: torch.Tensor, ids: torch.Tensor, padding: int | None) -> tuple[torch.Tensor, int]:
     """The row of each id, and how many are ABSENT."""
     rows = torch.empty_like(ids)
-    given = buckets, _SALT, ids, rows, padding or 0
+    given = buckets, SALT, ids, rows, padding or 0
     return rows, _find(*given, over=ids.numel(), grain=_GRAIN, pads=padding is not None)
 
 
@@ -43,23 +43,23 @@ def absent_once(ids: torch.Tensor, rows: torch.Tensor, absent: int) -> torch.Ten
     # Sparse enough for most probes to end at once, unless that takes much memory.
     size = absent * (4 if absent < 1 << 20 else 2)
     seen = ids.new_zeros(min(size, MOST_ROWS), dtype=torch.int32)
-    return distinct[: _absent_once(seen, _SALT, ids, rows, distinct, over=min(len(ids), len(rows)))]
+    return distinct[: _absent_once(seen, SALT, ids, rows, distinct, over=min(len(ids), len(rows)))]
 
 
 def place(buckets: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> None:
     """Add ids that are distinct and absent, for which the buckets have room."""
-    _place(buckets, _SALT, ids, rows, over=min(len(ids), len(rows)), grain=_GRAIN)
+    _place(buckets, SALT, ids, rows, over=min(len(ids), len(rows)), grain=_GRAIN)
 
 
 def move(old: torch.Tensor, buckets: torch.Tensor) -> None:
     """Add all that is in `old`. Both are in the order of hashes, so this streams through them."""
-    _move(buckets, _SALT, old, over=len(old), grain=_GRAIN // SLOTS)
+    _move(buckets, SALT, old, over=len(old), grain=_GRAIN // SLOTS)
 
 
 def remove(buckets: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     """Take out those of the ids that are present, and give their rows, in order."""
     rows = torch.empty_like(ids)
-    return rows[: _remove(buckets, _SALT, ids, rows, over=len(ids))]
+    return rows[: _remove(buckets, SALT, ids, rows, over=len(ids))]
 
 
 def _home(table: Array, salt: Register, id_: Register) -> Register:

@@ -24,6 +24,7 @@ from emberjit.backends.cpu import loader, threads
 from emberjit.backends.cpu.builder import Function, Module
 from emberjit.backends.cpu.registers import Register, register_type
 from emberjit.backends.cpu.target import Target, host_target
+from emberjit.ir.arrays import CPU
 
 SERIAL = 1 << 62
 """The grain of a routine whose steps depend on each other."""
@@ -195,7 +196,7 @@ class Routine:
                 kinds.append(None)
             else:
                 shape = arg.shape
-                words += _checked_address(arg), shape[0]
+                words += checked_address(arg), shape[0]
                 kinds.append((arg.dtype, shape[1] if len(shape) > 1 else 1))
         key = (*kinds, *constants.items())
         compiled = self._compiled.get(key)
@@ -225,14 +226,14 @@ class Routine:
 routine = Routine
 
 
-def _checked_address(tensor: torch.Tensor) -> int:
+def checked_address(tensor: torch.Tensor, device: torch.device = CPU) -> int:
     """A wrapper subclass has no memory of its own, and a storage can be freed under its tensor."""
     address, size = tensor.data_ptr(), tensor.nbytes
     end = tensor.storage_offset() * tensor.itemsize + size
     is_there = not size or (address and end <= tensor.untyped_storage().nbytes())
-    if not (is_there and tensor.is_cpu and tensor.is_contiguous()):
+    if not (is_there and tensor.device == device and tensor.is_contiguous()):
         raise RuntimeError(
-            f"a table's kernels need contiguous CPU memory, which this {type(tensor).__name__} of"
-            f" shape {tuple(tensor.shape)} does not have"
+            f"a table's kernels need contiguous memory on {device}, which this"
+            f" {type(tensor).__name__} of shape {tuple(tensor.shape)} does not have"
         )
     return address
