@@ -10,15 +10,12 @@ JAX computes in float64 on arrays that are already its own. Numba runs explicit 
 """
 
 import argparse
-import multiprocessing
-import os
-import time
 from statistics import geometric_mean, median
 
 import numpy as np
-from run import STEADY_HEAP
+from turns import Rivals
 
-PAUSE = 0.03  # seconds
+LIBRARIES = "numpy", "emberjit", "jax", "numba"
 
 
 def jax_ports(*, unroll):
@@ -113,7 +110,7 @@ def compilers(library):
     return [lambda function, ports=ports: ports[function.__name__] for ports in forms]
 
 
-def serve(library, pipe):
+def steps_of(library):
     from workloads import WORKLOADS
 
     def built(build, jit):
@@ -132,53 +129,24 @@ def serve(library, pipe):
                 results = [step(i) for i in range(4)]
                 for actual, wanted in zip(parts(results[3]), parts(expected), strict=True):
                     np.testing.assert_allclose(actual, wanted, rtol=1e-9)
-    pipe.send(list(steps))
-    for name in iter(pipe.recv, None):
-        pipe.send([timed(step, calls=1 if library == "numpy" else 8) for step in steps[name]])
-
-
-def timed(step, calls):
-    """The first calls wake the threads and fill the caches."""
-    for _ in range(2):
-        start = time.perf_counter()
-        for i in range(calls):
-            step(i)
-    return (time.perf_counter() - start) / calls
-
-
-def measure(pipes, names, rounds):
-    """Milliseconds, by program and library."""
-    found = {}
-    for name in names:
-        times = {library: [] for library in pipes}
-        for _ in range(rounds):
-            for library, pipe in pipes.items():
-                time.sleep(PAUSE)
-                pipe.send(name)
-                times[library].append(pipe.recv())
-        found[name] = {key: 1e3 * min(map(median, zip(*rows))) for key, rows in times.items()}
-    return found
+    return steps
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=9)
     rounds = parser.parse_args().rounds
-    os.environ |= STEADY_HEAP
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    for library in "numpy", "emberjit", "jax", "numba":
-        pipes[library], theirs = context.Pipe()
-        context.Process(target=serve, args=(library, theirs), daemon=True).start()
-        theirs.close()
-        names = pipes[library].recv()
-    found = measure(pipes, names, rounds)
-    for pipe in pipes.values():
-        pipe.send(None)
-
-    print(f"{'ms':15}", *(f"{library:>9}" for library in pipes))
+    with Rivals(steps_of, LIBRARIES) as rivals:
+        found = {
+            name: {key: 1e3 * median(one) for key, one in rivals.seconds(name, rounds).items()}
+            for name in rivals.programs
+        }
+    print(f"{'ms':15}", *(f"{library:>9}" for library in LIBRARIES))
     for name, row in found.items():
         print(f"{name:15}", *(f"{value:9.3f}" for value in row.values()))
-    leads = (geometric_mean(row[key] / row["emberjit"] for row in found.values()) for key in pipes)
+    leads = (
+        geometric_mean(row[key] / row["emberjit"] for row in found.values()) for key in LIBRARIES
+    )
     print(f"{'geomean lead':15}", *(f"{lead:9.2f}" for lead in leads))
 
 
