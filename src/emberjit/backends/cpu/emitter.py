@@ -68,8 +68,8 @@ class _Emitter:
 
     def _coordinates(self, unit: Integer) -> dict[int, Integer]:
         f, counts = self.f, self.layout.counts
-        found: dict[int, Integer] = dict.fromkeys(self.layout.order, 0)
-        loops = [loop for loop in self.layout.order if counts[loop] != 1]
+        found: dict[int, Integer] = dict.fromkeys(range(self.rows), 0)
+        loops = [loop for loop in found if counts[loop] != 1]
         for loop in reversed(loops[1:]):
             outer = integers.divide(f, unit, counts[loop])
             found[loop] = integers.subtract(f, unit, integers.multiply(f, outer, counts[loop]))

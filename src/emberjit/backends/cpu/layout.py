@@ -13,9 +13,8 @@ from emberjit.backends.cpu.integers import Integer
 from emberjit.ir import terms
 from emberjit.ir.loops import Extent, Kernel, Pass
 
-LONG_WORK = (
-    1 << 22
-)  # the cost, summed over elements, that repays compiling loops four times as wide
+# The cost, summed over elements, that repays compiling loops four times as wide.
+LONG_WORK = 1 << 22
 TILE = 2048  # elements
 
 _COSTS = dict.fromkeys(terms.APPROXIMATE, 16) | {"div": 3, "sqrt": 4, "constant": 0, "store": 2}
@@ -44,7 +43,6 @@ class Layout:
         self.partner = transposes.partner_loop(kernel)
         self.tile = 1
         self.counts = list(self.rows)
-        self.order = list(range(len(self.rows)))  # of the row loops, as units are numbered
         if kernel.across:
             length = 1
             for one in kernel.passes:
@@ -53,9 +51,7 @@ class Layout:
             wide, _ = self.widths(kernel.passes, self.rows[-1])
             self.tile = max(1, TILE // (length * wide)) * wide
             if self.partner is not None:
-                self.tile = max(wide, int(__import__("os").environ.get("W", transposes.WIDTH)))
-                if "ORD" in __import__("os").environ:
-                    self.order.append(self.order.pop(self.partner))
+                self.tile = max(wide, transposes.WIDTH)
                 rounded = integers.add(f, self.rows[self.partner], transposes.HEIGHT - 1)
                 self.counts[self.partner] = integers.divide(f, rounded, transposes.HEIGHT)
             rounded = integers.add(f, self.rows[-1], self.tile - 1)
