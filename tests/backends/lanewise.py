@@ -4,11 +4,12 @@ import ctypes
 
 import pytest
 import torch
+from targets import runnable_targets
 
 from emberjit.backends.cpu import arithmetic
 from emberjit.backends.cpu.builder import Module
 from emberjit.backends.cpu.loader import compile_object, load
-from emberjit.backends.cpu.target import Target, host_target, runnable_targets
+from emberjit.backends.cpu.target import Target, host_target
 from emberjit.ir.terms import COMPARISONS
 
 ARITIES = {

@@ -5,12 +5,13 @@ from math import inf, nan
 import pytest
 import torch
 from lanewise import ARITIES, SHAPES, assert_identical, define, every_shape, run
+from targets import FOREIGN_TARGETS
 
 from emberjit.backends.cpu import arithmetic
 from emberjit.backends.cpu.builder import Module
 from emberjit.backends.cpu.loader import assembly, compile_object, load
 from emberjit.backends.cpu.registers import ELEMENTS, HALVES
-from emberjit.backends.cpu.target import FOREIGN_TARGETS, host_target
+from emberjit.backends.cpu.target import host_target
 from emberjit.ir import terms
 
 OPERATIONS = terms.ARITHMETIC + terms.BITWISE + terms.COMPARISONS + terms.EXACT + terms.APPROXIMATE

@@ -12,11 +12,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from targets import FOREIGN_TARGETS, runnable_targets
 
 from emberjit.backends.cpu import threads
 from emberjit.backends.cpu.builder import Module
 from emberjit.backends.cpu.loader import CompileError, assembly, compile_object, load
-from emberjit.backends.cpu.target import FOREIGN_TARGETS, Target, host_target, runnable_targets
+from emberjit.backends.cpu.target import Target, host_target
 
 UNARY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 VISITOR = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from targets import runnable_targets
 
 from emberjit.backends.cpu import Backend
-from emberjit.backends.cpu.target import Target, host_target, runnable_targets
+from emberjit.backends.cpu.target import Target, host_target
 from emberjit.compiler import plan
 from emberjit.ir.nodes import Guard, Inline, nodes_in
 from emberjit.ir.tensors import Call
@@ -59,7 +60,14 @@ class Compiled:
     ) -> None:
         self.function = function
         self.trace = trace(function, *map(copy_of, args), symbolic=symbolic)
-        self.plan = plan(self.trace.graph, set(nodes_in([self.trace.outputs])), Backend(target))
+        backend, self.batches = Backend(target), []
+
+        def launch(*args, original=backend.launch):
+            self.batches.append(original(*args))
+            return self.batches[-1]
+
+        backend.launch = launch
+        self.plan = plan(self.trace.graph, set(nodes_in([self.trace.outputs])), backend)
 
     @property
     def launches(self) -> int:

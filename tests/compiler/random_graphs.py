@@ -14,8 +14,9 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from planning import Compiled, Cut, copy_of
+from targets import runnable_targets
 
-from emberjit.backends.cpu.target import Target, runnable_targets
+from emberjit.backends.cpu.target import Target
 
 DTYPES = [torch.float32] * 6 + [torch.float64, torch.int64, torch.int32, torch.int16, torch.bool]
 DTYPES += [torch.bfloat16, torch.float16]

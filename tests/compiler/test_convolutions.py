@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from planning import Compiled, agree, tilings
+from targets import FOREIGN_TARGETS
 
 import emberjit
 from emberjit.backends.cpu import loader
 from emberjit.backends.cpu.cache import module_text
-from emberjit.backends.cpu.target import FOREIGN_TARGETS
 from emberjit.ir.products import CONVOLVE, ProductKernel
 
 KERNEL = ProductKernel(torch.float32, CONVOLVE)

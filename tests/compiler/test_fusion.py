@@ -6,9 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from planning import Compiled, Varying, agree
+from targets import runnable_targets
 from torch import randn
-
-from emberjit.backends.cpu.target import runnable_targets
 
 both = pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
 

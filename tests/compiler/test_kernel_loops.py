@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from planning import Compiled, agree
+from targets import FOREIGN_TARGETS, runnable_targets
 from torch import randn
 
 from emberjit.backends.cpu.cache import module_text
 from emberjit.backends.cpu.loader import compile_object
-from emberjit.backends.cpu.target import FOREIGN_TARGETS, runnable_targets
 
 each_width = pytest.mark.parametrize("target", runnable_targets(), ids=str)
 

@@ -10,11 +10,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from planning import Compiled, Varying, agree, tilings
+from targets import FOREIGN_TARGETS, runnable_targets
 
 import emberjit
 from emberjit.backends.cpu import loader
 from emberjit.backends.cpu.cache import module_text
-from emberjit.backends.cpu.target import FOREIGN_TARGETS, host_target, runnable_targets
+from emberjit.backends.cpu.target import host_target
 from emberjit.ir.products import MULTIPLY, ProductKernel
 from emberjit.ops.contractions import SHORT_SUM
 

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from planning import CheckFailed, agree
+from targets import FOREIGN_TARGETS
 from torch import randn
 
 from emberjit.backends.cpu.cache import module_text
 from emberjit.backends.cpu.loader import assembly
-from emberjit.backends.cpu.target import FOREIGN_TARGETS
 from emberjit.ir.tensors import Call
 
 
@@ -32,12 +32,12 @@ def shuffles(x, ids):
 def batch():
     x, ids = randn(301, 257), torch.tensor([3, 300])
     compiled = agree(shuffles, x, ids)
-    assert len(compiled.plan.batches) == 1 and compiled.launches > 4
+    assert len(compiled.batches) == 1 and compiled.launches > 4
     return compiled, x, ids
 
 
 def loops_shared_out(compiled):
-    (step,) = compiled.plan.batches
+    (step,) = compiled.batches
     return step.args[1].owners[0][0]
 
 
@@ -117,4 +117,4 @@ def test_a_call_that_nothing_waits_for_does_not_end_a_batch():
         return torch.cat([cache, rows]).exp(), spare.shape, spare[:0]
 
     compiled = agree(grow, randn(5, 4), torch.tensor([1, 4]))
-    assert len(compiled.plan.batches) == 1 and "tensor" not in compiled.torch_calls
+    assert len(compiled.batches) == 1 and "tensor" not in compiled.torch_calls

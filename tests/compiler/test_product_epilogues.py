@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from planning import Varying, agree
+from targets import runnable_targets
 
-from emberjit.backends.cpu.target import runnable_targets
 from emberjit.ir.products import ProductKernel
 
 HALVES = torch.bfloat16, torch.float16

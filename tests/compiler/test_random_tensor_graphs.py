@@ -2,8 +2,7 @@
 
 import pytest
 from random_graphs import check_seed
-
-from emberjit.backends.cpu.target import runnable_targets
+from targets import runnable_targets
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

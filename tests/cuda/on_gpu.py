@@ -130,7 +130,8 @@ def work(options):
 
     from emberjit.runtime.cuda import planning, replays, runs
 
-    sys.path += [str(TESTS / name) for name in ("conformance", "conformance/cases", "compiler")]
+    sys.path += [str(TESTS / name) for name in ("conformance", "conformance/cases")]
+    sys.path += [str(TESTS / name) for name in ("compiler", "backends")]
     warnings.simplefilter("ignore")
     Setting.device, Setting.replays, failures = "cuda", 2, []
     runs.warn_once = replays.warn_once = failures.append

@@ -3,11 +3,11 @@
 import pytest
 import torch
 from embedding_reference import INT64, ids
+from targets import FOREIGN_TARGETS
 
 from emberjit import DynamicEmbedding
 from emberjit.backends.cpu.loader import compile_object
 from emberjit.backends.cpu.tables import buckets, recency, routines, rows
-from emberjit.backends.cpu.target import FOREIGN_TARGETS
 
 
 def churn(threads):

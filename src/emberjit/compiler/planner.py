@@ -61,11 +61,8 @@ class PlannedKernel:
 
 @dataclass
 class Plan:
-    """`batches` has the launches of each step that runs kernels."""
-
     steps: list[Step | Call]
     kernels: list[PlannedKernel]
-    batches: dict[Step, list[tuple[PlannedKernel, Launch]]]
 
 
 def plan(graph: list[Step | Call], outputs: set[Node], backend: Backend) -> Plan:
@@ -88,7 +85,6 @@ class _Planner:
         self.steps: list[Step | Call] = []
         self.kernels: dict[AnyKernel, PlannedKernel] = {}
         self.allocated: dict[Buffer, Tensor] = {}
-        self.batches: dict[Step, list[tuple[PlannedKernel, Launch]]] = {}
         self.lease: Step | None = None
         # For the native call being put together: the bytes allocated for it, and by their size
         # the temporaries outside the arena that it has finished with.
@@ -136,7 +132,7 @@ class _Planner:
         self._provide([node for node in self.outputs if isinstance(node, Tensor)])
         if self.lease is not None:
             self.steps.append(self.backend.release(self.lease))
-        return Plan(self.steps, list(self.kernels.values()), self.batches)
+        return Plan(self.steps, list(self.kernels.values()))
 
     def _is_private(self, buffer: Buffer) -> bool:
         return buffer not in self.real and self.users[buffer] == 1
@@ -191,9 +187,7 @@ class _Planner:
                         self.spare.setdefault(buffer.bytes, []).append(self.allocated[buffer])
                 if self.fresh > _ALLOCATED_AT_ONCE:
                     break
-            step = self.backend.launch(launches, groups[0].tasks[0].calls[0].location)
-            self.steps.append(step)
-            self.batches[step] = [(self.kernels[one.kernel], one) for one in launches]
+            self.steps.append(self.backend.launch(launches, groups[0].tasks[0].calls[0].location))
             self.spare.clear()
             del groups[: len(launches)]
         if batch.written:

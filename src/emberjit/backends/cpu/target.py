@@ -52,20 +52,9 @@ def _enabled(features: str) -> frozenset[str]:
     return frozenset(name[1:] for name in features.split(",") if name.startswith("+"))
 
 
-def _features(names: tuple[str, ...]) -> str:
-    return ",".join(f"+{name}" for name in names)
-
-
-_SSE = ("sse2", "ssse3", "sse4.1", "sse4.2")
-_AVX2 = (*_SSE, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
-_AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
-
-FOREIGN_TARGETS = (
-    Target("aarch64-unknown-linux-gnu", "generic", "+neon", 16),
-    Target("arm64-apple-macosx11.0.0", "apple-m1", "+neon", 16),
-    Target("x86_64-pc-windows-msvc", "x86-64-v3", _features(_AVX2), 32),
-    Target("x86_64-unknown-linux-gnu", "x86-64-v4", _features(_AVX512), 64),
-)
+SSE = ("sse2", "ssse3", "sse4.1", "sse4.2")
+AVX2 = (*SSE, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+AVX512 = (*AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 
 
 @functools.cache
@@ -76,19 +65,8 @@ def host_target() -> Target:
     triple = llvm.get_process_triple()
     found = llvm.get_host_cpu_features()
     width = 16
-    if all(found.get(name) for name in _AVX512):
+    if all(found.get(name) for name in AVX512):
         width = 64
-    elif all(found.get(name) for name in _AVX2):
+    elif all(found.get(name) for name in AVX2):
         width = 32
     return Target(triple, llvm.get_host_cpu_name(), found.flatten(), width)
-
-
-@functools.cache
-def runnable_targets() -> tuple[Target, ...]:
-    """The host, then each older instruction set with narrower vectors that it also runs."""
-    host = host_target()
-    older = (
-        Target(host.triple, "x86-64", _features(_AVX2), 32),
-        Target(host.triple, "x86-64", _features(_SSE), 16),
-    )
-    return (host, *(target for target in older if target.vector_bytes < host.vector_bytes))

@@ -1,9 +1,7 @@
 """Recording a function again for `save`: with every size a symbol, and leaving no trace.
 
 The user's own recordings have constants for whatever has not changed yet. These serve other sizes
-too. Made-up data would not go the ways that real data went, so at a branch on data a run is
-*steered*: it may take any side that a real call has taken. That is sound, since a segment is right
-wherever its guards hold, however it was reached.
+too.
 """
 
 from __future__ import annotations
@@ -14,7 +12,6 @@ import copy
 import functools
 import operator
 import random
-from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -23,7 +20,7 @@ import torch
 
 from emberjit import ops
 from emberjit.interpreter.plain import PlainMachine
-from emberjit.ir.nodes import Guard, Slot, Step
+from emberjit.ir.nodes import Slot, Step
 from emberjit.ir.segments import Exit, ExitKind, Snapshot
 from emberjit.ops.effects import is_strided
 from emberjit.recorder.history import History, origin_key
@@ -38,10 +35,9 @@ from emberjit.saving._export.natives import NativeCall, can_store, inference_ste
 from emberjit.saving._export.refusals import Refusal, stack_at, unstorable
 from emberjit.saving._export.reliance import Needs
 from emberjit.saving._export.samples import Sample
+from emberjit.saving._export.steering import Steering, branch_at, sides_taken
 from emberjit.saving._programs.objects import kind_of_object
 
-# A steered run changes sides after this many equal turns that recorded nothing, which ends loops.
-_IDLE_TURNS = 3
 _MOST_STEERED_SEGMENTS = 5000
 _MOST_STEERED_RUNS = 12
 # What these do is never a first call's making of state, and cannot be undone.
@@ -95,60 +91,6 @@ class _GeneralHistory(History):
         return count if count < 2 else count + 1
 
 
-def branch_at(snapshot: Snapshot) -> tuple[Hashable, int] | None:
-    """If a site starts with a branch: its place in the program, and the slot that it tests."""
-    top = snapshot.frames[snapshot.active[-1]]
-    if top.place.program.instructions[top.place.position][0] != "BRANCH" or snapshot.raising:
-        return None
-    slot = top.stack[-1]
-    if slot is None or slot < 0:
-        return None
-    # CPython has two copies of a `while`'s test, so the place is told by the source.
-    callers = tuple(snapshot.frames[number].place for number in snapshot.active[:-1])
-    program, position = top.place.program, top.place.position
-    return (callers, program, tuple(program.spans[max(position - 2, 0) : position + 1])), slot
-
-
-def _sides_taken(recordings: Recordings) -> defaultdict[Hashable, set[bool]]:
-    sides: defaultdict[Hashable, set[bool]] = defaultdict(set)
-    for site in recordings.sites.values():
-        if branch := branch_at(site.snapshot):
-            for guard in (step for replay in site.replays for step in replay.segment.guards[:1]):
-                if type(guard) is Guard and guard.function is operator.is_:
-                    sides[branch[0]].add(guard.args[1])
-    return sides
-
-
-class _Steering:
-    """Chooses sides for the runs of one sample: as the data has it, then each, then the rarer."""
-
-    def __init__(self, sides: defaultdict[Hashable, set[bool]]) -> None:
-        self.sides = sides
-        self.runs = 0
-        self.has_choice = False
-        self._taken: Counter[tuple[Hashable, bool]] = Counter()
-        self._streaks: dict[Hashable, tuple[bool, int, int]] = {}
-
-    def start(self) -> None:
-        self.runs += 1
-        self._streaks.clear()
-
-    def choose(self, place: Hashable, natural: bool, recordings: int) -> bool:
-        sides = self.sides[place]
-        if len(sides) < 2:
-            return next(iter(sides), natural)
-        self.has_choice = True
-        rarer = min((natural, not natural), key=lambda side: self._taken[place, side])
-        side = {1: natural, 2: True, 3: False}.get(self.runs, rarer)
-        last, turns, then = self._streaks.get(place, (side, 0, recordings))
-        turns = turns + 1 if last is side and then == recordings else 1
-        if turns > _IDLE_TURNS:
-            side, turns = not side, 1
-        self._streaks[place] = side, turns, recordings
-        self._taken[place, side] += 1
-        return side
-
-
 @contextlib.contextmanager
 def _keeping_generators() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
@@ -169,7 +111,7 @@ class Rehearsal(Recordings):
         self.lessons.loop_heads |= original.lessons.loop_heads
         self.lessons.loop_tests |= original.lessons.loop_tests
         self.lessons.witness = self._journal = Journal(repeats=False)
-        self._sides = _sides_taken(original)
+        self._sides = sides_taken(original)
         self._copies: dict[int, Any] = {}
         self._is_warming = False
         self._unstorable: Unstorable | None = None
@@ -230,7 +172,7 @@ class Rehearsal(Recordings):
 
         It raises if one of them cannot be stored.
         """
-        steering, works = _Steering(self._sides), False
+        steering, works = Steering(self._sides), False
         while steering.runs < _MOST_STEERED_RUNS:
             steering.start()
             before = len(self.replays)
@@ -245,7 +187,7 @@ class Rehearsal(Recordings):
                 break
         return works
 
-    def _attempt(self, sample: Sample, steering: _Steering | None) -> Any:
+    def _attempt(self, sample: Sample, steering: Steering | None) -> Any:
         """A call that changes state is made twice, since the second may go another way."""
         with self._tentatively():
             result = self._run(sample, steering)
@@ -305,11 +247,11 @@ class Rehearsal(Recordings):
         if self._unstorable is not None:
             raise self._unstorable
 
-    def _run(self, sample: Sample, steering: _Steering | None) -> Any:
+    def _run(self, sample: Sample, steering: Steering | None) -> Any:
         with torch.set_grad_enabled(sample.grad):
             return contextvars.copy_context().run(self._follow, sample, steering)
 
-    def _follow(self, sample: Sample, steering: _Steering | None) -> Any:
+    def _follow(self, sample: Sample, steering: Steering | None) -> Any:
         self.calls += 1
         site = self.entry or self.first_site()
         state: Any = self.target.callee, (*self.target.prefix, *sample.args), dict(sample.keywords)
@@ -370,7 +312,7 @@ class Rehearsal(Recordings):
         cause = recorded.detail if isinstance(recorded.detail, Exception) else None
         raise Refusal(reason, [recorded.location]) from cause
 
-    def _steer(self, exit: Exit, state: tuple[Any, ...], steering: _Steering | None) -> Any:
+    def _steer(self, exit: Exit, state: tuple[Any, ...], steering: Steering | None) -> Any:
         assert exit.snapshot is not None
         branch = branch_at(exit.snapshot) if exit.reason == Cut.DATA.value else None
         if branch is None or type(state[branch[1]]) is not bool:
