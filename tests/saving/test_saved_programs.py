@@ -69,6 +69,33 @@ def test_calls_that_were_made_need_no_examples(path):
     assert_agrees(emberjit.load(path), halve, *calls)
 
 
+def test_a_loop_that_collects_its_results_takes_any_number_of_trips(reloaded):
+    busy = []
+
+    def scan(x):
+        busy.append(True)
+        first = total = x[0] * 0
+        totals = [first]
+        for index in range(len(x)):
+            totals.append(total := total.tanh() + x[index])
+        busy.pop()
+        return torch.stack(totals), total
+
+    loaded = reloaded(scan, (torch.randn(4, 3),))
+    assert_agrees(loaded, scan, *((torch.randn(n, n + 1),) for n in (20, 1, 2, 3, 5, 8)))
+
+
+def test_a_container_that_a_built_in_makes_is_new_on_each_call(reloaded):
+    def count(x, text):
+        words = text.split()
+        if x.sum() > 0:
+            words.append("more")
+        return x * len(words)
+
+    calls = (torch.ones(2), "a b"), (-torch.ones(2), "a b")
+    assert_agrees(reloaded(count, *calls), count, *calls)
+
+
 def test_a_trained_model_in_eval_mode_is_saved_without_its_dropout(path):
     jitted = emberjit.jit(model := network())
     for _ in range(3):
@@ -133,6 +160,19 @@ def test_arguments_go_by_position_or_name_and_keep_their_defaults(reloaded):
     loaded = reloaded(scale, (x,), {"x": x, "by": 3.0, "shift": x})
     torch.testing.assert_close(loaded(x=x), x * 2)
     torch.testing.assert_close(loaded(x, 5.0, shift=-x), x * 4)
+
+
+@pytest.mark.parametrize("is_shared_in_example", [False, True])
+def test_arguments_that_share_memory_see_each_others_writes(reloaded, is_shared_in_example):
+    def overwrite(first, second, rows):
+        first.zero_()
+        second.index_fill_(0, rows, 3)
+        return first.mul(1)
+
+    x, rows = torch.ones(4), torch.tensor([0, 2])
+    loaded = reloaded(overwrite, (x, x[...] if is_shared_in_example else x + 1, rows))
+    for _ in range(4):
+        assert loaded(x, x[...], rows).tolist() == [3, 0, 3, 0]
 
 
 def test_what_cannot_be_saved_is_refused_with_its_line(path, capsys):

@@ -31,6 +31,8 @@ from emberjit.saving._programs.refusals import UnrecordedError
 
 # Of the generated programs, those that also run compiled after loading.
 COMPILED_SHARE = 0.1
+# What only the call of a loaded program refuses.
+LIMITS = re.compile("new `data` must keep|`out` must have the shape|cannot view bools")
 
 
 def plain(value):
@@ -88,8 +90,10 @@ class Trial:
             return False
         try:
             found = observe(loaded, args, keywords or {}, seed)
-        except UnrecordedError:
-            if is_example:
+        except ValueError as error:
+            if not (
+                LIMITS.search(str(error)) or (type(error) is UnrecordedError and not is_example)
+            ):
                 raise
             self.tally["calls refused as never recorded"] += 1
             return False
@@ -100,6 +104,10 @@ class Trial:
 
 def maybe_compiled(draw):
     return contextlib.nullcontext() if draw.random() < COMPILED_SHARE else emberjit.disable()
+
+
+def names_in(source):
+    return dict.fromkeys(re.findall(r"\bx\d+\b", source))
 
 
 def tensor_program(draw, trial):
@@ -117,6 +125,8 @@ def tensor_program(draw, trial):
         [(*draw.choices(sizes, k=2), draw.randint(-2, 3)) for _ in range(6)],
     )
     source, scope = tensor_programs.source_of(program), {"torch": torch}
+    # What is not returned may be dropped, and with it an error at other sizes.
+    source = source[: source.rindex("return ")] + "return " + ", ".join(names_in(source))
     yield f"{source}\n{program.inputs} at {program.calls}"
     exec(source, scope)
     eager, jitted = scope["program"], emberjit.jit(scope["program"])

@@ -106,6 +106,8 @@ class Reliance:
     # The blocks of `no_grad` and its like that it has entered, less those that it has left.
     grad_scopes: int = 0
     functions: list[InlinedFunction] = field(default_factory=list)
+    # The graph in its own order. Checks pass writes only for inputs that share no memory.
+    graph: list[Step | Call] = field(default_factory=list)
 
 
 @dataclass(eq=False)

@@ -261,6 +261,7 @@ class TensorState:
         segment.switches_modes = bool(self.with_switches([]))
         segment.shield = torch_private.DisableOverrides if self.shielded else None
         segment.writes = bool(self.written or self.generators or tracer.trace.is_sealed)
+        self.reliance.graph = tracer.trace.graph
         graph = tracer.trace.graph = checks_first(tracer.trace.graph)
         checks = [index for index, step in enumerate(graph) if is_check(step)]
         before = (

@@ -35,7 +35,7 @@ class _Way(NamedTuple):
 
 def _way_of(segment: Segment) -> _Way:
     calls = tuple(
-        (step.location, id(step.function), *(_pattern(step) if step.fallible else ()))
+        (step.location, id(step.function), _copies(step), *(_pattern(step) * step.fallible))
         for step in segment.graph
         if isinstance(step, Call)
     )
@@ -46,6 +46,11 @@ def _way_of(segment: Segment) -> _Way:
         if type(guard.args[1]) is bool or (type(guard.args[0]), type(guard.args[1])) == (Slot, int)
     }
     return _Way((calls, segment.exit.kind, segment.exit.snapshot), decisions)
+
+
+def _copies(call: Call) -> bool:
+    """As `contiguous` does for strides that made-up arguments do not have."""
+    return not call.args or not any(node is call.args[0] for node in call.results)
 
 
 def _pattern(call: Call) -> list[int]:

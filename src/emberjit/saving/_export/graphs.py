@@ -37,7 +37,7 @@ def write_graph(at: Evaluation, steps: Steps, segment: Segment, scopes: int) -> 
     unmarked: dict[Node, InlinedFunction] = {
         node: function for function in segment.reliance.functions for node in function.outputs
     }
-    for step in segment.graph:
+    for step in in_program_order(segment):
         at.code.line = stored_line(step.location)
         try:
             if isinstance(step, Call):
@@ -51,6 +51,12 @@ def write_graph(at: Evaluation, steps: Steps, segment: Segment, scopes: int) -> 
             raise refusal.at(step.location) from None
     if scopes + segment.reliance.grad_scopes <= 0:
         _mark(at, unmarked, list(unmarked))
+
+
+def in_program_order(segment: Segment) -> list[Step | Call]:
+    """So it is right for arguments that share memory too."""
+    places = {step: place for place, step in enumerate(segment.reliance.graph)}
+    return sorted(segment.graph, key=lambda step: places.get(step, len(places)))
 
 
 def _mark(at: Evaluation, unmarked: dict[Node, InlinedFunction], nodes: Sequence[Node]) -> None:

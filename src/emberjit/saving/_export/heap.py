@@ -103,7 +103,10 @@ class Heap:
         return any(change.cell.address == address for change in self.journal.changes)
 
     def outline(self, slots: Sequence[Any]) -> Outline:
-        changed = [(cell.address, cell.get()) for cell, _ in self.differences()]
+        changed = [
+            (cell.address, tuple(cell.get()) if isinstance(cell, Contents) else cell.get())
+            for cell, _ in self.differences()
+        ]
         exact: list[Any] = [address for address, _ in changed]
         vague = list(exact)
         numbers: dict[int, int] = {}
@@ -138,8 +141,8 @@ class Heap:
                     self._kept.append(value)
                 parts, token = found, (cls, len(found))
             exact.append(token)
-            if not is_listed:
-                vague.append(cls if cls in (int, float, list) else token)
+            if not is_listed:  # an object's number depends on the lists before it
+                vague.append(cls if cls in (int, float, list) or type(token) is int else token)
             pending += [(part, is_listed or cls is list) for part in reversed(parts)]
         return Outline(tuple(exact), tuple(vague), parameters)
 

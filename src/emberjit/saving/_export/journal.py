@@ -130,7 +130,8 @@ class Elements(Contents):
 
     def get(self) -> Any:
         if isinstance(self.owner, torch.Tensor):
-            return transactions.save(self.owner), self.owner.requires_grad, self.owner.detach()
+            saved = transactions.save(_unexpanded(self.owner))
+            return saved, self.owner.requires_grad, self.owner.detach()
         return self.owner.copy() if isinstance(self.owner, np.ndarray) else self.owner.get_state()
 
     def set(self, value: Any) -> None:
@@ -138,13 +139,20 @@ class Elements(Contents):
             with torch.inference_mode(self.owner.is_inference()):
                 if not self.owner.is_set_to(value[2]) or self.owner.dtype != value[2].dtype:
                     self.owner.data = value[2]
-                transactions.restore(self.owner, value[0])
+                transactions.restore(_unexpanded(self.owner), value[0])
             if self.owner.requires_grad and not value[1] and self.owner._base is None:
                 self.owner.detach_()
         elif isinstance(self.owner, np.ndarray):
             np.copyto(self.owner, value)
         else:
             self.owner.set_state(value)
+
+
+def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """`zero_` can write to a tensor whose elements repeat, but `copy_` cannot."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor.detach()[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 def cell_changed_by(function: Any, args: tuple[Any, ...]) -> Cell | None:

@@ -26,6 +26,8 @@ from emberjit.saving._programs import data
 MAX_BLOCKS = 4000
 # A site that a path reaches this often, with nothing but numbers and lists changed, is in a loop.
 _TRIPS = 3
+# One that has not come back to an earlier block by then never will.
+_MOST_TRIPS = 40
 
 
 @dataclasses.dataclass(eq=False)
@@ -167,6 +169,8 @@ class Linker:
             if not cycle <= self._closed:
                 self._closed |= cycle
                 raise Again
+            if len(trips) > _MOST_TRIPS and site not in self._unrolled:
+                raise Refusal("has a loop whose objects look different on each trip")
 
 
 def _common(one: tuple[Any, ...], other: tuple[Any, ...]) -> tuple[int | None, ...]:

@@ -364,7 +364,7 @@ class Rehearsal(Recordings):
 def _is_writable(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return bool(value.flags.writeable)
-    return isinstance(value, torch.Tensor) and is_strided(value) and 0 not in value.stride()
+    return isinstance(value, torch.Tensor) and is_strided(value)
 
 
 def _is_harmless(function: Callable[..., Any]) -> bool:

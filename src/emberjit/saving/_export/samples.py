@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from emberjit.recorder.reasons import LIMITS
 from emberjit.runtime.sketches import OTHER, Blank, Nest, Sketch, sketch_call
 
 # Dimensions that may have to change together: their size, and their axis or None for any.
 Group = tuple[int, int | None]
 # Sizes in place of 1. Each group gets its own, so that a recording does not take two for equal.
 _LARGER = (2, 3, 5, 7)
+_LONG = LIMITS.unrolled_tests + 3
 _MOST_GROUPS = 12
 _MOST_COMBINED = 3
 
@@ -137,9 +139,9 @@ def _larger(axis: int | None) -> int:
     return _LARGER[(axis or 0) % len(_LARGER)]
 
 
-def resized(sample: Sample, groups: Iterable[Group]) -> Sample:
-    """With each group's dimensions cut to size 1, or else filled up to a larger one."""
-    sizes = {(size, axis): 1 if size > 1 else _larger(axis) for size, axis in groups}
+def resized(sample: Sample, groups: Iterable[Group], to: int = 1) -> Sample:
+    """With each group's dimensions at size `to`, or from 0 or 1 filled up to a larger one."""
+    sizes = {(size, axis): to if size > 1 else _larger(axis) for size, axis in groups}
 
     def make(blank: Blank, original: Any) -> Any:
         result = original if blank.device is None else original.detach()
@@ -185,6 +187,10 @@ def try_other_sizes(sample: Sample, attempt: Callable[[Sample], bool], *, shrink
         is_spread = sum(group[0] == size for group in groups) > 1
         if is_spread and attempt(resized(sample, [(size, None)])):
             free.append((size, None))
+    # A long dimension shows a loop over it to be one, and a short one then starts with that loop.
+    for size, axis in (group for group in free if group[0] > 1):
+        for length in _LONG, 2:
+            attempt(resized(sample, [(size, axis)], to=length + (size == length)))
     for count in range(2, _MOST_COMBINED + 1):
         for chosen in itertools.combinations(free[:_MOST_COMBINED], count):
             attempt(resized(sample, chosen))

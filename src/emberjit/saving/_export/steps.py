@@ -100,6 +100,9 @@ class Steps:
             return self._identity(step, name, *args)
         if args and (items := at.lifter.runtime_list(args[0])) is not None:
             args = items, *args[1:]
+        if function is getattr and type(args[0]) is Bound:
+            method = args[0]
+            return method.instance if args[1] == "__self__" else getattr(method.descriptor, args[1])
         if args and type(args[0]) is Fields:
             return self._field(function, name, *args)
         if args and type(args[0]) is Runtime:
