@@ -85,6 +85,43 @@ def test_a_loop_that_collects_its_results_takes_any_number_of_trips(reloaded):
     assert_agrees(loaded, scan, *((torch.randn(n, n + 1),) for n in (20, 1, 2, 3, 5, 8)))
 
 
+def test_a_loop_that_adds_to_a_list_in_the_state(reloaded):
+    sums = [0]
+
+    def halve(x):
+        while x.sum() > 1:
+            sums.append(int(x.sum()))
+            x = x / 2
+        return x * len(sums)
+
+    loaded = reloaded(halve, (torch.ones(4),))
+    assert_agrees(loaded, halve, (torch.ones(70),))
+    assert loaded.sums == sums
+
+
+def test_a_branch_inside_the_argument_of_a_method(reloaded):
+    def collect(x):
+        parts = [x]
+        parts.append(x if x.sum() > 0 else -x)
+        return torch.stack(parts)
+
+    calls = (torch.ones(2),), (-torch.ones(2),)
+    assert_agrees(reloaded(collect, *calls), collect, *calls)
+
+
+def test_sizes_that_the_program_rejects_leave_its_state_alone(reloaded):
+    ends = []
+
+    def join(x):
+        try:
+            return torch.cat([x, torch.ones(1, 3)]).unbind()
+        finally:
+            ends.append(len(x))
+
+    reloaded(join, (torch.ones(2, 3),))
+    assert not ends
+
+
 def test_a_container_that_a_built_in_makes_is_new_on_each_call(reloaded):
     def count(x, text):
         words = text.split()

@@ -104,7 +104,7 @@ class Heap:
 
     def outline(self, slots: Sequence[Any]) -> Outline:
         changed = [
-            (cell.address, tuple(cell.get()) if isinstance(cell, Contents) else cell.get())
+            (cell.address, self.made(cell.get()) if isinstance(cell, Contents) else cell.get())
             for cell, _ in self.differences()
         ]
         exact: list[Any] = [address for address, _ in changed]

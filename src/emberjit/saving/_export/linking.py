@@ -27,7 +27,7 @@ MAX_BLOCKS = 4000
 # A site that a path reaches this often, with nothing but numbers and lists changed, is in a loop.
 _TRIPS = 3
 # One that has not come back to an earlier block by then never will.
-_MOST_TRIPS = 40
+_MOST_TRIPS = 12
 
 
 @dataclasses.dataclass(eq=False)
@@ -170,6 +170,7 @@ class Linker:
                 self._closed |= cycle
                 raise Again
             if len(trips) > _MOST_TRIPS and site not in self._unrolled:
+                self._admit_changes()  # it may be adding to its state
                 raise Refusal("has a loop whose objects look different on each trip")
 
 

@@ -257,13 +257,15 @@ class Rehearsal(Recordings):
         state: Any = self.target.callee, (*self.target.prefix, *sample.args), dict(sample.keywords)
         self._expect_changes(site, state)
         segments = 0
+        # Why the run was given up. Its `finally` blocks are recorded too, so that they are undone.
+        cause: BaseException | None = None
         while True:
             replay, value, outcome = self._advance(site, state)
             exit, segments = replay.segment.exit, segments + 1
-            if exit.kind is ExitKind.RETURN:
+            if exit.kind is ExitKind.RETURN and cause is None:
                 return value
-            if exit.kind is ExitKind.RAISE:
-                raise value
+            if exit.kind in (ExitKind.RETURN, ExitKind.RAISE):
+                raise cause or value
             assert exit.snapshot is not None
             state = value if exit.kind is ExitKind.CONTINUE else value[0]
             try:
@@ -274,7 +276,12 @@ class Rehearsal(Recordings):
                 else:
                     state = (*state, self._call(exit, outcome))
             except BaseException as error:
-                raise _give_up(plain_frames(exit.snapshot, state), error, exit) from None
+                if cause is not None or exit.kind is ExitKind.CONTINUE:
+                    _unwind(plain_frames(exit.snapshot, state))
+                    raise cause or _located(error, exit) from None
+                site = self.site(exit.snapshot.after_native_call(len(state), raised=True))
+                cause, state = _located(error, exit), (*state, _Stop())
+                continue
             self._pass_on(site, replay)
             site = replay.following
 
@@ -380,8 +387,7 @@ def _unwind(abandoned: Abandoned) -> None:
         PlainMachine(abandoned.frames).run(_Stop())
 
 
-def _give_up(frames: Abandoned, error: BaseException, exit: Exit) -> BaseException:
-    _unwind(frames)
+def _located(error: BaseException, exit: Exit) -> BaseException:
     if isinstance(error, Exception) and not isinstance(error, Refusal) and exit.location:
         error.add_note(f"Raised at {exit.location}, while an example was recorded for saving.")
     return error

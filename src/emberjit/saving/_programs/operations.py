@@ -63,8 +63,9 @@ def _functions() -> dict[str, Callable[..., Any]]:
 
 def _identity(function: object) -> int:
     """An attribute's `__get__` is a new object each time; its descriptor is not."""
-    is_getter = type(function) is MethodWrapperType and function.__name__ == "__get__"
-    return id(function.__self__ if is_getter else function)  # type: ignore[attr-defined]
+    if type(function) is MethodWrapperType and function.__name__ == "__get__":
+        return id(function if callable(function.__self__) else function.__self__)
+    return id(function)
 
 
 @functools.cache
