@@ -79,6 +79,7 @@ def _act(action, source, target, keeps, seen):
     elif action == "change":
         target.detach().as_strided((min(target.numel(), 1),), (1,)).add_(1)
     elif action == "hook":
+        _ = target.grad_fn  # torch crashes if a view that was changed renews it inside the call
         target.register_hook(lambda grad: grad if grad is None else grad * 2)
     else:
         target.retain_grad()
