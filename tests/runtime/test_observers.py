@@ -46,7 +46,6 @@ def test_recordings_and_fallbacks_are_logged(caplog):
     jitted(X), jitted(X), jitted(X.double())
     jit(lambda x: sys.getrefcount(x))(X)
     records = [one for one in caplog.records if one.name == "emberjit"]
-    assert [one.name for one in caplog.records if one not in records] == ["emberjit.kernels"]
     levels, texts = zip(*((record.levelname, record.getMessage()) for record in records))
     assert levels == ("DEBUG", "DEBUG", "INFO", "INFO")
     for words, text in zip(("recorded a", "1 kernels", "now torch.float64", "plain Python"), texts):

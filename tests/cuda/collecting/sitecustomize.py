@@ -21,5 +21,6 @@ class Collector(logging.Handler):
 
 log = logging.getLogger("emberjit.kernels")
 log.setLevel(logging.DEBUG)
+log.propagate = False  # pytest would keep every record, and so every kernel
 log.addHandler(Collector(os.environ["COLLECTED_KERNELS"]))
 log.propagate = False
