@@ -5,22 +5,19 @@ import logging
 import os
 import pickle
 
+FOLDER, seen = os.environ["COLLECTED_KERNELS"], set()
 
-class Collector(logging.Handler):
-    def __init__(self, folder):
-        super().__init__()
-        self.folder, self.seen = folder, set()
 
-    def emit(self, record):
-        _, kernel = record.args
-        if kernel not in self.seen:
-            self.seen.add(kernel)
-            with open(os.path.join(self.folder, f"{os.getpid()}.pickle"), "ab") as file:
-                file.write(pickle.dumps(kernel))
+def collect(record):
+    """No handler gets the record, and no kernel is kept, since some tests count live objects."""
+    data = pickle.dumps(record.args[1])
+    if (key := hash(data)) not in seen:
+        seen.add(key)
+        with open(os.path.join(FOLDER, f"{os.getpid()}.pickle"), "ab") as file:
+            file.write(data)
+    return False
 
 
 log = logging.getLogger("emberjit.kernels")
 log.setLevel(logging.DEBUG)
-log.propagate = False  # pytest would keep every record, and so every kernel
-log.addHandler(Collector(os.environ["COLLECTED_KERNELS"]))
-log.propagate = False
+log.addFilter(collect)
