@@ -81,3 +81,26 @@ def test_calling_a_weak_reference_is_a_cut_only_if_its_object_may_have_died():
             reference = weakref.ref(holder.box)
             assert look(holder, reference, drop) is drop
         assert stats(look).cuts == cuts
+
+
+def test_a_weak_reference_to_what_a_frame_holds_follows_its_object():
+    @jit(strict=True)
+    def is_its(tensor, reference):
+        return reference() is tensor
+
+    one, other = X.clone(), X.clone()
+    for _ in range(2):
+        assert is_its(one, weakref.ref(one)) and is_its(other, weakref.ref(other))
+    assert stats(is_its).replayed == 3 and not stats(is_its).cuts
+    assert not is_its(one, weakref.ref(other))
+    assert not is_its(one, weakref.ref(X.clone()))
+
+
+def test_recurrent_layers_notice_a_new_weight_with_no_cut():
+    layer, x = torch.nn.LSTM(3, 4), torch.randn(5, 2, 3)
+    jitted = jit(layer, strict=True)
+    for _ in range(3):
+        torch.testing.assert_close(jitted(x), layer(x))
+    assert stats(jitted).replayed == 2 and not stats(jitted).cuts
+    layer._parameters["bias_ih_l0"] = torch.nn.Parameter(torch.ones(16))
+    torch.testing.assert_close(jitted(x), layer(x))

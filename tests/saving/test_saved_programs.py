@@ -341,4 +341,4 @@ def test_a_sample_of_the_suite(part, count):
     with warnings.catch_warnings():
         tally, failures = saved_programs.run(part, count, seed=0)
     assert not failures, "\n".join(failures)
-    assert tally["calls that agree"] >= count
+    assert tally["calls that agree"] >= count, tally

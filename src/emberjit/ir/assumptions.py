@@ -24,9 +24,13 @@ def same_value(value: object, constant: object) -> bool:
 
 
 class Assumptions:
-    """Collects the conditions under which a size rule or a lowering is right."""
+    """Collects the conditions under which a size rule or a lowering is right.
 
-    def __init__(self) -> None:
+    Unless it is `for_kernels` nothing is lowered, so that there are only those of the size rules.
+    """
+
+    def __init__(self, *, for_kernels: bool = True) -> None:
+        self.for_kernels = for_kernels
         self.conditions: list[Condition] = []
 
     def equal(self, left: Size, right: Size) -> bool:

@@ -55,6 +55,7 @@ saved_tensor_hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks
 is_tracing = torch._C._is_tracing
 set_versions: Any = torch._C._autograd._unsafe_set_version_counter
 log_api_usage = torch._C._log_api_usage_once
+check_with = torch._check_with
 OVERRIDE_TESTS = (
     torch._C._has_torch_function,
     torch._C._has_torch_function_unary,

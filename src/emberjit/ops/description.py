@@ -242,7 +242,7 @@ class _Description:
     def _offer(self, lower: Callable[[], Lowering | None]) -> None:
         """Give the call to the compiler, if that can take it: as it is, or with its gradient."""
         call, operands = self.call, self.operands
-        if not self._suits_kernels():
+        if not (self.assume.for_kernels and self._suits_kernels()):
             return
         if self._is_untracked():
             call.lowering = None if call.random else lower()

@@ -116,12 +116,14 @@ def arange(
     if end is None:
         start, end = None, start
     first, last = integer(0 if start is None else start), integer(end)
-    stride, dtype = use.constant(integer(step)), use.result.dtype
-    span = last - first if stride > 0 else first - last
+    stride, dtype = integer(step), use.result.dtype
+    rises = use.assume.less(0, stride)
+    span, pace = (last - first, stride) if rises else (first - last, -stride)
+    use.at_most(1, pace)
     use.at_most(0, span)
     for bound in first, last:
         use.scalar(bound, dtype)
-    sizes = (use.size((span + (abs(stride) - 1)) // abs(stride)),)
+    sizes = (use.size((span + (pace - 1)) // pace),)
 
     def formula() -> Value:
         require(dtype in (torch.int64, torch.int32, torch.float32, torch.float64))

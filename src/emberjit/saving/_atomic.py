@@ -29,6 +29,14 @@ def locate(path: PathLike) -> Path:
     return Path(os.path.expanduser(path)).absolute()
 
 
+def locate_file(path: PathLike) -> Path:
+    """For writing. A `Path` would drop the slash of "runs/", and make a file of that name."""
+    located = locate(path)
+    if not os.path.basename(path):
+        raise IsADirectoryError(f"cannot write {path}: it names a folder, and not a file in it")
+    return located
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Where to write, and sync, the file that takes the place of `path` if the block succeeds."""

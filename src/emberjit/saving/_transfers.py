@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from emberjit.saving import _container, _folders
-from emberjit.saving._atomic import PathLike, locate
+from emberjit.saving._atomic import PathLike, locate, locate_file
 from emberjit.saving._capture import capture
 from emberjit.saving._changes import changing_state
 from emberjit.saving._fields import blaming
@@ -36,6 +36,8 @@ class MismatchError(ValueError, RuntimeError):
 
 def save(given: PathLike, objects: Mapping[str, Any], background: bool) -> Future[None] | None:
     path = locate(given)
+    if not _is_folder(Ranks(), path):
+        path = locate_file(given)
     _wait_for_writers()
     write = Ranks().all(functools.partial(_take, Ranks(background), path, objects, background))
     if background:
@@ -44,11 +46,15 @@ def save(given: PathLike, objects: Mapping[str, Any], background: bool) -> Futur
     return None
 
 
+def _is_folder(ranks: Ranks, path: Path) -> bool:
+    return ranks.are_grouped or (path / _folders.INDEX).is_file()
+
+
 def _take(ranks: Ranks, path: Path, objects: Mapping[str, Any], copy: bool) -> Callable[[], None]:
     """Take what is to be saved, and return what writes it."""
     document, tensors = capture(objects)
     packed = pack(tensors, copy)
-    if ranks.are_grouped or (path / _folders.INDEX).is_file():
+    if _is_folder(ranks, path):
         return functools.partial(write_folder, ranks, path, document, packed)
     entries = _container.prepare(document, packed)
     return functools.partial(_container.commit, path, KIND, VERSION, entries)

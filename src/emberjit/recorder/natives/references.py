@@ -21,9 +21,13 @@ def _is_strong_read(step: Step) -> bool:
     return is_field or step.function in _STRONG_READS
 
 
+def _in_frames(tracer: Tracer) -> list[Value]:
+    return [one for frame in tracer.frames for one in parts_of_frame(frame) if one is not EMPTY]
+
+
 def _is_still_held(tracer: Tracer, value: Value) -> bool:
     """Whether the path that led to an object starts at a frame or a global, and is unchanged."""
-    held = {v.node for f in tracer.frames for v in parts_of_frame(f) if v is not EMPTY}
+    held = {one.node for one in _in_frames(tracer)}
     sources = [s.source for s in tracer.shadows.values() if s.written and s.source is not None]
     changed = {id(source.real if source.node is None else source.node) for source in sources}
     node: Operand = value.node
@@ -39,6 +43,11 @@ def _is_still_held(tracer: Tracer, value: Value) -> bool:
 @models(weakref.ref.__call__)
 def referent(tracer: Tracer, reference: Value) -> Value:
     real = None if reference.unbuilt else weakref.ref.__call__(reference.real)
+    for held in _in_frames(tracer) if real is not None else ():
+        if held.real is real and not held.late:
+            called = tracer.trace.step(weakref.ref.__call__, (reference.operand,))
+            tracer.trace.guard(operator.is_, called, held.operand)
+            return held
     shadow = tracer.shadows.get(id(real))
     if shadow is None or shadow.source is None or not _is_still_held(tracer, shadow.source):
         raise Unmodelled

@@ -7,13 +7,15 @@ import types
 from typing import Any
 
 import torch
+from torch.distributions.utils import lazy_property
 
 from emberjit.interpreter.twins.copying import UNCOPIED
 from emberjit.ir import torch_private
+from emberjit.recorder.calls import inline
 from emberjit.recorder.keys import HASHED_BY_IDENTITY
 from emberjit.recorder.natives import containers, operators
 from emberjit.recorder.natives.library import reads_state
-from emberjit.recorder.plain_data import TUPLES, compute
+from emberjit.recorder.plain_data import TUPLES, compute, fresh
 from emberjit.recorder.reasons import Unmodelled
 from emberjit.recorder.sequences import all_items, new_tuple
 from emberjit.recorder.table import MODELS, OPAQUE, PURE, TRANSPARENT, UNWRAPPED, models
@@ -54,11 +56,32 @@ TRANSPARENT.add("torch._functorch.utils:unwrap_dead_wrappers")
 TRANSPARENT.add("torch._functorch.utils:unwrap_dead_wrappers.<locals>.<genexpr>")
 UNWRAPPED["torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn"] = "fn"
 UNWRAPPED["torch._compile", "_disable_dynamo.<locals>.inner"] = "fn"
+# Once torch.compile has run, it tags each new module, to know those made while it traces.
+UNWRAPPED[
+    "torch._dynamo.mutation_guard", "install_generation_tagging_init.<locals>.patched_init"
+] = "init"
 
 
 @models(torch_private.log_api_usage)
 def log_api_usage(tracer: Tracer, event: Value) -> Value:
     return NONE
+
+
+@models(torch_private.check_with)
+def check_with(tracer: Tracer, error: Value, condition: Value, message: Value) -> Value:
+    """`torch._check`, whose Python looks at frames. Only one that fails is a cut."""
+    if tracer.type_of(condition) is not bool or not tracer.truth(condition):
+        raise Unmodelled
+    return NONE
+
+
+@models(lazy_property.__get__)
+def get_lazily(tracer: Tracer, attribute: Value, instance: Value, owner: Value = NONE) -> Value:
+    """On a class it makes a `property`, as distributions have it do to check their arguments."""
+    if attribute.unbuilt or not tracer.is_object(instance, None):
+        return inline(tracer, Value(lazy_property.__get__), [attribute, instance, owner], {})
+    get: Any = lazy_property.__get__
+    return fresh(tracer, get(attribute.real, None), get, attribute.operand, None)
 
 
 # CUDA's codes for a missing or old driver and for no device. They last as long as the process.

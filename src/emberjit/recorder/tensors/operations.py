@@ -234,7 +234,7 @@ def _append(
     roots: list[Tensor],
 ) -> bool:
     """Add a call that has been made to the graph, unless a failure of it could not be undone."""
-    assumptions, trace = Assumptions(), tracer.trace
+    assumptions, trace = Assumptions(for_kernels=tracer.lessons.for_kernels), tracer.trace
     after = ops.describe(call, given.reals, given.keyword_reals, result, assumptions)
     if after is None or _is_unsettled(tracer, call, given, assumptions):
         return False

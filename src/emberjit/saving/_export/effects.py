@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Sequence
+from types import GetSetDescriptorType
 from typing import Any
 
 import torch
@@ -139,6 +140,9 @@ class Effects:
         result = self.heap.made(_really(function, args, keywords))
         if function is primitives.build_dict:
             _refuse_runtime_keys(result)
+        namespace = primitives.lookup(type(result), "__dict__")
+        if type(namespace) is GetSetDescriptorType:  # a later segment may be the first to use it
+            self.heap.made(namespace.__get__(result))
         self._new.add(id(result))
         return result
 

@@ -19,6 +19,8 @@ from emberjit.saving._export.rehearsal import Rehearsal
 from emberjit.saving._export.state import Names
 from emberjit.saving._programs import data
 
+_MOST_FINDINGS = 200
+
 
 @dataclasses.dataclass
 class _Function:
@@ -90,9 +92,13 @@ class Exporter:
             name: (one, Linker(names, one.rehearsed.choices, one.rehearsed.signature))
             for name, one in self._functions.items()
         }
-        while True:
+        for _ in range(_MOST_FINDINGS):
             with contextlib.suppress(Again):
                 return names, {name: one.link(linker) for name, (one, linker) in linkers.items()}
+        raise Refusal(
+            f"changes other state on each of over {_MOST_FINDINGS} paths, or changes an object"
+            " that native code makes anew on each call"
+        )
 
     def bundle(self, name: str) -> data.Bundle:
         names, linked = self._link()

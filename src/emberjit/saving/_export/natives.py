@@ -12,6 +12,7 @@ import numpy as np
 from emberjit.bytecode import primitives
 from emberjit.interpreter.twins import protocols
 from emberjit.ir.assumptions import same_value
+from emberjit.ir.nodes import Node
 from emberjit.ir.torch_private import TENSOR_METHODS, InferenceMode
 from emberjit.recorder import mappings
 from emberjit.recorder.tensors import contexts, scalars
@@ -48,7 +49,8 @@ def plainly(function: Any, args: Any, keywords: Any) -> NativeCall:
     """The call without what only passes it on. A method gets its instance as first argument."""
     if function is unwatched or function is operator.call or function is primitives.natively:
         return plainly(args[0], args[1:], keywords)
-    if type(function) is types.WrapperDescriptorType and function.__name__ == "__call__":
+    is_call = type(function) is types.WrapperDescriptorType and function.__name__ == "__call__"
+    if is_call and not isinstance(args[0], Node):
         return plainly(args[0], args[1:], keywords)
     if function is protocols.enter and type(args[1]) is tuple and type(args[2]) is dict:
         return plainly(*args)
