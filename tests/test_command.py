@@ -47,7 +47,9 @@ def test_run_gives_the_scripts_own_output_and_a_summary(tmp_path):
     (tmp_path / "beside.py").write_text("WIDTH = 8")
     plain, jitted = (
         subprocess.run(
-            [sys.executable, *way, script, "--version", "-h", "a b"], capture_output=True, text=True
+            [sys.executable, *way, script, "--", "--version", "-h", "a b"],
+            capture_output=True,
+            text=True,
         )
         for way in ((), ("-m", "emberjit", "run"))
     )

@@ -33,9 +33,8 @@ def _parser() -> argparse.ArgumentParser:
     demo.set_defaults(command=_demo)
 
     run = commands.add_parser("run", help="run a script with its outermost modules jitted")
-    run.add_argument("script", type=_path)
-    rest = run.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
-    rest.required = False
+    # As two arguments, they would lose a `--` between them.
+    run.add_argument("script", nargs=argparse.PARSER, help="followed by its own arguments")
     run.set_defaults(command=_run)
 
     inspect = commands.add_parser("inspect", help="describe a checkpoint or a saved program")
@@ -68,11 +67,12 @@ def _demo(options: argparse.Namespace) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
+    script = _path(options.script[0])
     with _without_traceback():
-        options.script.open("rb").close()
+        script.open("rb").close()
     from emberjit.cli.scripts import run_script
 
-    run_script(options.script, options.arguments)
+    run_script(script, options.script[1:])
 
 
 def _inspect(options: argparse.Namespace) -> None:
