@@ -16,7 +16,7 @@ SERIES = {
     "inductor": ("torch.compile", "s", "#1c6fb8"),
     "frozen": ("torch.compile, frozen", "x", "#495057"),
 }
-TICKS = 0.25, 0.5, 1, 2, 4, 8, 16, 32
+TICKS = 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64
 
 
 def main(target, *sources):
