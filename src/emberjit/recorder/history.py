@@ -36,8 +36,6 @@ class Lessons:
     loop_tests: set[Hashable] = field(default_factory=set)
     abandoned: set[Program] = field(default_factory=set)
     witness: Witness | None = None
-    # Not when it is recorded to be saved: what a kernel needs must not limit the file.
-    for_kernels: bool = True
 
 
 class History:

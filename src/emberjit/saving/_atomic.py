@@ -29,12 +29,10 @@ def locate(path: PathLike) -> Path:
     return Path(os.path.expanduser(path)).absolute()
 
 
-def locate_file(path: PathLike) -> Path:
-    """For writing. A `Path` would drop the slash of "runs/", and make a file of that name."""
-    located = locate(path)
+def require_file_name(path: PathLike) -> None:
+    """`locate` drops the slash of "runs/", so writing there would make a file of that name."""
     if not os.path.basename(path):
         raise IsADirectoryError(f"cannot write {path}: it names a folder, and not a file in it")
-    return located
 
 
 @contextlib.contextmanager

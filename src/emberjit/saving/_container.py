@@ -17,7 +17,7 @@ from typing import Any, Self
 
 import torch
 
-from emberjit.saving._atomic import PathLike, locate, locate_file, replacing
+from emberjit.saving._atomic import PathLike, locate, replacing, require_file_name
 from emberjit.saving._entries import BLOCK, CHECKSUMS, Entries, together, write_entries
 from emberjit.saving._fields import FileError, Malformed, blaming, field
 from emberjit.saving._packing import Packed, pack
@@ -32,7 +32,9 @@ def write(
     path: PathLike, kind: str, version: int, document: Any, tensors: Mapping[str, torch.Tensor]
 ) -> None:
     """Replace a file atomically. The document is strict JSON, such as `_values.encode` gives."""
-    commit(locate_file(path), kind, version, prepare(document, pack(tensors)))
+    located = locate(path)
+    require_file_name(path)
+    commit(located, kind, version, prepare(document, pack(tensors)))
 
 
 def prepare(document: Any, packed: Packed) -> dict[str, torch.Tensor]:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from emberjit.saving import _container, _folders
-from emberjit.saving._atomic import PathLike, locate, locate_file
+from emberjit.saving._atomic import PathLike, locate, require_file_name
 from emberjit.saving._capture import capture
 from emberjit.saving._changes import changing_state
 from emberjit.saving._fields import blaming
@@ -36,25 +36,25 @@ class MismatchError(ValueError, RuntimeError):
 
 def save(given: PathLike, objects: Mapping[str, Any], background: bool) -> Future[None] | None:
     path = locate(given)
-    if not _is_folder(Ranks(), path):
-        path = locate_file(given)
     _wait_for_writers()
-    write = Ranks().all(functools.partial(_take, Ranks(background), path, objects, background))
+    ranks = Ranks(background)
+    is_folder = ranks.are_grouped or (path / _folders.INDEX).is_file()
+    if not is_folder:
+        require_file_name(given)
+    write = Ranks().all(functools.partial(_take, ranks, path, is_folder, objects, background))
     if background:
         return _start(write, path)
     write()
     return None
 
 
-def _is_folder(ranks: Ranks, path: Path) -> bool:
-    return ranks.are_grouped or (path / _folders.INDEX).is_file()
-
-
-def _take(ranks: Ranks, path: Path, objects: Mapping[str, Any], copy: bool) -> Callable[[], None]:
+def _take(
+    ranks: Ranks, path: Path, is_folder: bool, objects: Mapping[str, Any], copy: bool
+) -> Callable[[], None]:
     """Take what is to be saved, and return what writes it."""
     document, tensors = capture(objects)
     packed = pack(tensors, copy)
-    if _is_folder(ranks, path):
+    if is_folder:
         return functools.partial(write_folder, ranks, path, document, packed)
     entries = _container.prepare(document, packed)
     return functools.partial(_container.commit, path, KIND, VERSION, entries)

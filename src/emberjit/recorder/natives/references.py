@@ -43,8 +43,8 @@ def _is_still_held(tracer: Tracer, value: Value) -> bool:
 @models(weakref.ref.__call__)
 def referent(tracer: Tracer, reference: Value) -> Value:
     real = None if reference.unbuilt else weakref.ref.__call__(reference.real)
-    for held in _in_frames(tracer) if real is not None else ():
-        if held.real is real and not held.late:
+    for held in _in_frames(tracer):
+        if real is not None and held.real is real and not held.late:
             called = tracer.trace.step(weakref.ref.__call__, (reference.operand,))
             tracer.trace.guard(operator.is_, called, held.operand)
             return held

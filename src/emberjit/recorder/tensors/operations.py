@@ -234,7 +234,8 @@ def _append(
     roots: list[Tensor],
 ) -> bool:
     """Add a call that has been made to the graph, unless a failure of it could not be undone."""
-    assumptions, trace = Assumptions(for_kernels=tracer.lessons.for_kernels), tracer.trace
+    # A recording with a witness is made to be saved, and what a kernel needs must not limit a file.
+    assumptions, trace = Assumptions(for_kernels=tracer.lessons.witness is None), tracer.trace
     after = ops.describe(call, given.reals, given.keyword_reals, result, assumptions)
     if after is None or _is_unsettled(tracer, call, given, assumptions):
         return False

@@ -110,7 +110,6 @@ class Rehearsal(Recordings):
         self.sketcher = sketch_call
         self.lessons.loop_heads |= original.lessons.loop_heads
         self.lessons.loop_tests |= original.lessons.loop_tests
-        self.lessons.for_kernels = False
         self.lessons.witness = self._journal = Journal(repeats=False)
         self._sides = sides_taken(original)
         self._copies: dict[int, Any] = {}
